@@ -1,0 +1,1 @@
+"""Agent-Reach's engine. Plugins import `reach_sidecar.api` and nothing else from here."""

@@ -1,0 +1,3 @@
+from reach_sidecar.cli import main
+
+main(prog_name="reach")

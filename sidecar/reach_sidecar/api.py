@@ -1,0 +1,90 @@
+"""The public plugin API. Built-in plugins use this and nothing else, as outside plugins do."""
+
+from reach_sidecar import jsontext, limits
+from reach_sidecar.calls import Call, Hold, Link, Mend, Receipt, Refuse, Rewrite, Send, Verdict
+from reach_sidecar.cel import Expression, ExpressionError
+from reach_sidecar.clock import Clock
+from reach_sidecar.declared import Route, Tool
+from reach_sidecar.events import Caller, Event, new_id
+from reach_sidecar.fields import MISSING, FieldPath
+from reach_sidecar.hookspecs import hookimpl
+from reach_sidecar.limits import Unreadable
+from reach_sidecar.lru import Lru
+from reach_sidecar.messages import Broken, Headers, Request, Result
+from reach_sidecar.refusals import Refusal
+from reach_sidecar.secrets import Secret, SecretError
+from reach_sidecar.services import AdminError, Services
+from reach_sidecar.settings import Duration, Parsed, Rate, Section, Settings
+from reach_sidecar.store import Rows, Store, StoreError
+from reach_sidecar.turns import (
+    Answer,
+    DescribeTool,
+    DropTools,
+    Edit,
+    Message,
+    Notice,
+    OfferTool,
+    Pin,
+    Proposal,
+    SetText,
+    ToolSpec,
+    Turn,
+    Usage,
+)
+
+__all__ = [
+    "MISSING",
+    "AdminError",
+    "Answer",
+    "Broken",
+    "Call",
+    "Caller",
+    "Clock",
+    "DescribeTool",
+    "DropTools",
+    "Duration",
+    "Edit",
+    "Event",
+    "Expression",
+    "ExpressionError",
+    "FieldPath",
+    "Headers",
+    "Hold",
+    "Link",
+    "Lru",
+    "Mend",
+    "Message",
+    "Notice",
+    "OfferTool",
+    "Parsed",
+    "Pin",
+    "Proposal",
+    "Rate",
+    "Receipt",
+    "Refusal",
+    "Refuse",
+    "Request",
+    "Result",
+    "Rewrite",
+    "Route",
+    "Rows",
+    "Secret",
+    "SecretError",
+    "Section",
+    "Send",
+    "Services",
+    "SetText",
+    "Settings",
+    "Store",
+    "StoreError",
+    "Tool",
+    "ToolSpec",
+    "Turn",
+    "Unreadable",
+    "Usage",
+    "Verdict",
+    "hookimpl",
+    "jsontext",
+    "limits",
+    "new_id",
+]

@@ -1,0 +1,243 @@
+"""The plugins of one route and tool, in order. Shadow mode and failure modes are applied here, once for all."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from inspect import isawaitable
+from typing import Any, NamedTuple
+
+from reach_sidecar.calls import Call, Hold, Mend, Refuse, Rewrite, Send
+from reach_sidecar.catalogue import Plugin
+from reach_sidecar.declared import Route, Tool
+from reach_sidecar.events import Event
+from reach_sidecar.messages import Result
+from reach_sidecar.refusals import Refusal
+from reach_sidecar.services import Services
+from reach_sidecar.settings import Settings
+from reach_sidecar.store import StoreError
+from reach_sidecar.turns import Answer, DescribeTool, DropTools, Edit, Turn
+
+log = logging.getLogger("reach")
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """A plugin that is on, with its settings and the policy line that they come from."""
+
+    plugin: Plugin
+    settings: Settings
+    line: int | None = None
+
+
+class Step(NamedTuple):
+    plugin: str
+    guard: bool
+    shadow: bool
+    run: Callable[..., Any]
+    settings: type[Settings]
+
+
+class Judgement(NamedTuple):
+    """`stop` is the verdict that stopped the call, if any. `plugin` stopped it or, failing that, mended it."""
+
+    stop: Refuse | Hold | None = None
+    plugin: str | None = None
+    mended: str | None = None
+
+
+PASSED = Judgement()
+
+
+class Chain:
+    def __init__(
+        self,
+        bindings: Sequence[Binding],
+        route: Route,
+        tool: Tool | None,
+        services: Services,
+        for_tools: Sequence[Binding] = (),
+    ) -> None:
+        """`for_tools` are plugins that are on only for some of the route's tools. They too may edit its requests."""
+
+        def steps(hook: str, *passed: str, more: Sequence[Binding] = ()) -> list[Step]:
+            having = [b for b in (*bindings, *more) if hook in b.plugin.hooks]
+            return [
+                Step(
+                    b.plugin.name,
+                    b.plugin.guard,
+                    b.settings.mode == "shadow",
+                    b.plugin.bind(hook, passed, settings=None if b in more else b.settings, services=services),
+                    b.plugin.settings,
+                )
+                for b in sorted(having, key=lambda b: b.plugin.ranks[hook])
+                if b.plugin.ask("applies", route=route, tool=tool, settings=b.settings, hook=hook) is not False
+            ]
+
+        self.request_editors = steps("edit_request", "turn", more=for_tools)
+        self.judges = steps("judge", "call")
+        self.result_editors = steps("edit_result", "result", "call")
+        self._servers = steps("serve", "call")
+        self._observers = steps("observe", "event")
+        self._lines = {b.plugin.name: b.line for b in (*for_tools, *bindings)}
+        # Whether a guard that the policy asked for by name would be skipped by traffic that we cannot read.
+        asked_for = {b.plugin.name for b in bindings if not b.plugin.default}
+        self.strict = any(s.guard and not s.shadow and s.plugin in asked_for for s in self.judges)
+        self.send: Send = self._carry_out
+        for step in reversed(steps("wrap", "call", "send")):
+            self.send = _wrapped(step, self.send)
+
+    def observe(self, event: Event) -> None:
+        if event.plugin:
+            event.policy_line = self._lines.get(event.plugin)
+        for step in self._observers:
+            try:
+                step.run(event)
+            except Exception:
+                log.exception("plugin %s failed on an event", step.plugin)
+
+    async def edit_request(self, turn: Turn) -> list[tuple[str, Edit]]:
+        """The edits to make, each with its plugin. An `Answer` ends the list."""
+        edits: list[tuple[str, Edit]] = []
+        for step in self.request_editors:
+            try:
+                found = step.run(turn)
+                found = list((await found if isawaitable(found) else found) or ())
+                if not all(isinstance(edit, Edit) for edit in found):
+                    raise TypeError("edit_request must return edits")
+            except Exception as error:
+                refusal = _crashed(step, turn, error)
+                found = [Answer(refusal=refusal)] if refusal else []
+            for edit, shadow in _by_mode(found, step, turn):
+                if shadow:
+                    code = edit.refusal.code if isinstance(edit, Answer) and edit.refusal else None
+                    turn.report("edit", type(edit).__name__, plugin=step.plugin, code=code, shadow=True)
+                    continue
+                edits.append((step.plugin, edit))
+                if isinstance(edit, Answer):
+                    return edits
+        return edits
+
+    async def judge(self, call: Call) -> Judgement:
+        """Mends are made to `call` as they come, so each plugin judges what would really be sent."""
+        judgement = PASSED
+        for step in self.judges:
+            try:
+                verdict = step.run(call)
+                if verdict is not None and isawaitable(verdict):
+                    verdict = await verdict
+                if verdict is None:
+                    continue
+                if not isinstance(verdict, Mend | Refuse | Hold):
+                    raise TypeError("judge must return Mend, Refuse, Hold or None")
+            except Exception as error:
+                if not (refusal := _crashed(step, call, error)):
+                    continue
+                verdict = Refuse(refusal, reasks=0)
+            if isinstance(verdict, Mend):
+                if step.shadow and verdict.reason:
+                    call.report("verdict", "mended", plugin=step.plugin, reason=verdict.reason, shadow=True)
+                    continue
+                call.arguments, call.flaw = verdict.arguments, None
+                if verdict.reason and not judgement.stop:
+                    judgement = Judgement(None, step.plugin, verdict.reason)
+            elif step.shadow:
+                status, refusal = "held" if isinstance(verdict, Hold) else "refused", verdict.refusal
+                call.report(
+                    "verdict", status, plugin=step.plugin, code=refusal.code, reason=refusal.reason, shadow=True
+                )
+            elif isinstance(verdict, Refuse) and verdict.then == "pass":
+                # The call may yet be passed on, so the guards that follow must have their say.
+                judgement = judgement if judgement.stop else Judgement(verdict, step.plugin)
+            else:
+                return Judgement(verdict, step.plugin)
+        return judgement
+
+    async def _carry_out(self, call: Call) -> Result:
+        call.attempts += 1
+        call.last = None
+        try:
+            for step in self._servers:
+                result = step.run(call)
+                if isinstance(result := await result if isawaitable(result) else result, Result):
+                    result.plugin = step.plugin
+                    break
+            else:
+                result = await call.transport(call) if call.transport else _not_served()
+        except Exception:
+            log.exception("carrying out a call failed")
+            result = _lost()
+        call.last = result
+        return result
+
+    async def edit_result(self, call: Call, result: Result) -> Result:
+        for step in self.result_editors:
+            try:
+                edit = step.run(result, call)
+                if (edit := await edit if isawaitable(edit) else edit) is not None and not isinstance(edit, Rewrite):
+                    raise TypeError("edit_result must return Rewrite or None")
+            except Exception as error:
+                if refusal := _crashed(step, call, error):
+                    message = f"The call was carried out, but its result is withheld: {refusal.reason}."
+                    return Result.refusing(Refusal("upstream_failed", message, refusal.reason), step.plugin, "answered")
+                continue
+            if edit:
+                call.report("edit", "Rewrite", plugin=step.plugin, reason=edit.reason, shadow=step.shadow)
+                result = result if step.shadow else replace(result, body=edit.body)
+        return result
+
+
+def _by_mode(edits: list[Edit], step: Step, turn: Turn) -> Iterator[tuple[Edit, bool]]:
+    """Each edit, and whether it is in shadow. For one about a tool, that tool's own mode decides."""
+
+    def in_shadow(name: str) -> bool:
+        own = turn.settings_for(name, step.settings)
+        return own.mode == "shadow" if own else step.shadow
+
+    for edit in edits:
+        if isinstance(edit, DropTools):
+            for shadow in (False, True):
+                if names := tuple(name for name in edit.names if in_shadow(name) == shadow):
+                    yield DropTools(names), shadow
+        else:
+            yield edit, in_shadow(edit.name) if isinstance(edit, DescribeTool) else step.shadow
+
+
+def _not_served() -> Result:
+    return Result.refusing(Refusal("unavailable", "This tool is no longer available.", "no plugin serves the tool"))
+
+
+def _lost() -> Result:
+    refusal = Refusal("outcome_unknown", "The sidecar failed while sending; the call may have run.", "internal error")
+    return Result.refusing(refusal, delivery="unknown")
+
+
+def _wrapped(step: Step, inner: Send) -> Send:
+    run = step.run
+
+    async def send(call: Call) -> Result:
+        attempts = call.attempts
+        try:
+            result = await run(call, inner)
+            if not isinstance(result, Result):
+                raise TypeError("wrap must return a Result")
+            return result
+        except Exception as error:
+            refusal = _crashed(step, call, error)
+        if call.attempts > attempts:
+            # It has gone out already. A crash never sends it again, nor hides how it ended.
+            return call.last or _lost()
+        return Result.refusing(refusal, step.plugin) if refusal else await inner(call)
+
+    return send
+
+
+def _crashed(step: Step, subject: Call | Turn, error: Exception) -> Refusal | None:
+    """Record a plugin's failure, and return a refusal if the plugin fails closed."""
+    store_down = isinstance(error, StoreError)
+    reason = "the sidecar's store is unavailable" if store_down else f"the {step.plugin} check failed"
+    if not store_down:
+        log.error("plugin %s failed", step.plugin, exc_info=error)
+    subject.report("plugin", "failed", plugin=step.plugin, reason=reason, shadow=step.shadow)
+    if step.guard and not step.shadow:
+        return Refusal("unavailable", f"Not carried out: {reason}.", reason, retry_after=1 if store_down else None)
+    return None

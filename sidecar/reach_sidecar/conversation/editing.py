@@ -1,0 +1,147 @@
+"""Law 5, kept in one place: an edit is made once, to what the model has not seen, and replayed ever after."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from reach_sidecar import jsontext
+from reach_sidecar.conversation.history import History, checksum
+from reach_sidecar.conversation.memory import Memory
+from reach_sidecar.conversation.sessions import DAY, EDITED_TTL, Splice, State
+from reach_sidecar.protocols.dialect import Draft, Item, Json, ModelRequest, opened
+from reach_sidecar.protocols.tool_list import edit_tools
+from reach_sidecar.turns import DropTools, Edit, Message, Notice, OfferTool, Pin, SetText, ToolEdit, ToolSpec
+
+_tool_edits = msgspec.json.Decoder(list[ToolEdit]).decode
+
+
+class Editor:
+    """Edits one request, and records the edits in the conversation's state."""
+
+    def __init__(
+        self, request: ModelRequest, history: History, state: State, known: bool, memory: Memory, now: float
+    ) -> None:
+        # A conversation that we meet midway is edited whole, as it would be on every turn.
+        self.fresh = history.tail if known or state.splices else 0
+        self._request, self._history, self._state, self._memory, self._now = request, history, state, memory, now
+        if state.dialect != request.dialect or request.chained_to:
+            # History that the provider holds was edited when it was sent.
+            state.dialect, state.splices = request.dialect, ()
+        self.tools_fixed = state.tools == request.tools.digest
+        if not self.tools_fixed:
+            state.tools, state.tool_edits = request.tools.digest, ""
+        # The tools that the sidecar serves in this conversation.
+        self.offered: dict[str, ToolSpec] = {}
+        self.dropped: frozenset[str] = frozenset()
+        # True once there is something new that a crash must not lose.
+        self.has_news = False
+
+    def _store(self, value: Any) -> str:
+        data = jsontext.dumps(value)
+        key = "blob:" + hashlib.sha256(data).hexdigest()[:32]
+        self._memory.keep(key, data, EDITED_TTL + DAY)
+        self._state.stored_at = self._state.stored_at or self._now
+        self.has_news = True
+        return key
+
+    async def apply(self, edits: Sequence[Edit], notes: Sequence[tuple[int, str]]) -> Draft | None:
+        """The request with all edits, old and new, or None if it goes as it came. `notes` are added to results."""
+        request, state = self._request, self._state
+        if not (edits or notes or state.is_edited or request.invented_items):
+            return None
+        self._record(edits, notes)
+        blobs = await self._blobs()
+        draft, untouched = request.draft(), True
+        if found := blobs.get(state.tool_edits):
+            tool_edits = _tool_edits(found)
+            self.offered = {edit.tool.name: edit.tool for edit in tool_edits if isinstance(edit, OfferTool)}
+            self.dropped = frozenset(n for edit in tool_edits if isinstance(edit, DropTools) for n in edit.names)
+            edit_tools(request, draft, tool_edits)
+            untouched = False
+        for edit in edits:
+            if isinstance(edit, Pin) and draft.value("temperature") != edit.temperature:
+                draft.fields["temperature"], untouched = edit.temperature, False
+        for at in request.invented_items:
+            draft.history[at] = {key: value for key, value in opened(draft.history[at]).items() if key != "id"}
+        self._splice(draft, blobs)
+        if request.chained_to:
+            untouched &= not self._rechain(draft, blobs)
+        state.upstream_id, state.owed = None, ""
+        return None if untouched and not (state.splices or request.invented_items) else draft
+
+    def _record(self, edits: Sequence[Edit], notes: Sequence[tuple[int, str]]) -> None:
+        state, messages = self._state, self._history.messages
+        if not self.tools_fixed and (tool_edits := [edit for edit in edits if isinstance(edit, ToolEdit)]):
+            state.tool_edits = self._store(tool_edits)
+        last = next((at for at in reversed(range(len(messages))) if messages[at].role != "system"), None)
+        changes = [(edit.index, False, edit.text) for edit in edits if isinstance(edit, SetText)]
+        changes += [(at, True, text) for at, text in notes]
+        changes += [(last, True, edit.text) for edit in edits if isinstance(edit, Notice) and last is not None]
+        places = list(self._history.places()) if changes else []
+        for at, append, text in changes:
+            if self.fresh <= at < len(messages) and messages[at].role in ("user", "tool"):
+                splice = Splice(places[at], "append" if append else "set", self._store(text), checksum(messages[at]))
+                state.splices = (*state.splices, splice)
+
+    async def _blobs(self) -> dict[str, bytes]:
+        state = self._state
+        keys = [key for key in (state.tool_edits, state.owed, *(splice.blob for splice in state.splices)) if key]
+        blobs = {key: blob for key, blob in zip(keys, await self._memory.recall(keys, bytes), strict=True) if blob}
+        if self._now - state.stored_at > DAY:
+            state.stored_at = self._now
+            for key, blob in blobs.items():
+                self._memory.keep(key, blob, EDITED_TTL + DAY)
+        return blobs
+
+    def _splice(self, draft: Draft, blobs: dict[str, bytes]) -> None:
+        if not self._state.splices:
+            return
+        by_place = dict(zip(self._history.places(), self._history.messages, strict=True))
+        inserted: dict[int, list[Item]] = {}
+        replaced: set[int] = set()
+        applied = []
+        for splice in self._state.splices:
+            message, blob = by_place.get(splice.place), blobs.get(splice.blob)
+            if message is None or blob is None:
+                continue
+            if splice.how in ("before", "instead"):
+                inserted[message.start] = jsontext.loads(blob)
+                replaced.update(range(message.start, message.end) if splice.how == "instead" else ())
+            elif splice.checksum == checksum(message):
+                draft.history[message.start] = item = opened(draft.history[message.start])
+                self._request.amend(item, message.call_id, jsontext.loads(blob), splice.how == "append")
+            else:
+                continue
+            applied.append(splice)
+        self._state.splices = tuple(applied)
+        draft.history = [
+            item
+            for at, own in enumerate(draft.history)
+            for item in (*inserted.get(at, ()), *(() if at in replaced else (own,)))
+        ]
+
+    def _rechain(self, draft: Draft, blobs: dict[str, bytes]) -> bool:
+        state = self._state
+        if owed := blobs.get(state.owed):
+            draft.history[:0] = jsontext.loads(owed)
+        if state.upstream_id is not None and not self._request.appends_upstream:
+            draft.fields["previous_response_id"] = state.upstream_id
+            if not state.upstream_id:
+                del draft.fields["previous_response_id"]
+        return bool(owed) or state.upstream_id is not None
+
+    def hide(self, reply: Message, items: list[Json], *, instead: bool) -> None:
+        """Have later requests carry these items before the reply that the agent got, or in its place."""
+        *_, place = self._history.places(reply)
+        self._state.splices = (
+            *self._state.splices,
+            Splice(place, "instead" if instead else "before", self._store(items)),
+        )
+
+    def chain(self, upstream_id: str | None, owed: Sequence[Item]) -> None:
+        """Say what the provider calls this point of the conversation, and which items it has yet to be told."""
+        self._state.upstream_id = upstream_id
+        self._state.owed = self._store(owed) if owed else ""
+        self.has_news |= upstream_id is not None

@@ -1,0 +1,109 @@
+"""Names for points in a conversation that survive the way clients store and resend their history."""
+
+import hashlib
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from reach_sidecar import jsontext
+from reach_sidecar.events import Caller
+from reach_sidecar.protocols.dialect import as_object
+from reach_sidecar.turns import Message
+
+# Eight or more letters and digits, mixed: `call_x7Kp2mQa`, and not `get_order:0` or `call_00000017`.
+_RANDOM_ID = re.compile(r"(?<![^\W_])(?=[a-zA-Z]*[0-9][0-9]*[a-zA-Z]|(?:[a-z0-9]*[A-Z]){4})[A-Za-z0-9]{8}")
+DISTINCT_TEXT = 40
+
+
+def is_unique(call_id: str) -> bool:
+    """Whether an id looks drawn at random. Some servers count from zero in every reply."""
+    return _RANDOM_ID.search(call_id[:200]) is not None
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(_bytes(text)).hexdigest()[:32]
+
+
+def _gist(reply: Message) -> str:
+    """Clients drop the text beside calls, write arguments anew, and rejoin text blocks. This much they keep."""
+    return "\0".join([f"{call.id}\0{call.name}" for call in reply.calls]) or "".join(reply.text.split())
+
+
+def _outline(messages: Sequence[Message]) -> bytes:
+    """Without system prompts, which hold the time, and results, which agents prune."""
+    parts: list[str] = []
+    for message in messages:
+        if message.calls:
+            for call in message.calls:
+                parts += (call.id, call.arguments)
+        elif message.role in ("user", "assistant"):
+            parts.append(message.text)
+    return _bytes("\0".join([*parts, ""]))
+
+
+class History:
+    def __init__(self, messages: Sequence[Message], caller: Caller) -> None:
+        self.messages = messages
+        self._replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
+        # Where the messages after the model's last reply begin.
+        self.tail = self._replies[-1] + 1 if self._replies else 0
+        self.owner = f"{caller.session}\0{caller.actor}\0"
+        cut = max(0, self.tail - 1)
+        running = hashlib.sha256(_bytes(self.owner) + _outline(messages[:cut]))
+        self._before_last_reply = running.hexdigest() if self._replies else ""
+        running.update(_outline(messages[cut:]))
+        self.digest = running.hexdigest()
+
+    @property
+    def has_new_user_message(self) -> bool:
+        return any(message.role == "user" for message in self.messages[self.tail :])
+
+    def last_key(self) -> str:
+        """The key that the last reply in this history was filed under."""
+        return _exact_key(self._before_last_reply, self.messages[self.tail - 1])
+
+    def loose_keys(self) -> list[str | None]:
+        """Keys of the last few replies, latest first, that hold even if the history before them was cut short."""
+        return [self._loose_key(self.messages[at], at) for at in self._replies[:-4:-1]]
+
+    def keys_for(self, reply: Message) -> tuple[str, str | None]:
+        """Where to file a reply to this history: its exact key, and a loose one if it is distinct enough."""
+        return _exact_key(self.digest, reply), self._loose_key(reply, len(self.messages))
+
+    def _loose_key(self, reply: Message, at: int) -> str | None:
+        if reply.calls:
+            return "turn:" + _hash(self.owner + _gist(reply)) if is_unique(reply.calls[0].id) else None
+        if len(gist := _gist(reply)) < DISTINCT_TEXT or not at:
+            return None
+        return "turn:" + _hash(f"{self.owner}{gist}\0{self.messages[at - 1].text}")
+
+    def places(self, then: Message | None = None) -> Iterator[str]:
+        """A name for each message, and for one more after them. Others are named after the reply before them."""
+        seen: Counter[str] = Counter()
+        reply, ordinal = "", 0
+        for message in [*self.messages, then] if then else self.messages:
+            if message.role == "assistant":
+                mark = _hash(_gist(message))[:16]
+                seen[mark] += 1
+                reply, ordinal = f"{mark}.{seen[mark]}", 0
+                yield reply
+            elif message.call_id:
+                yield f"{reply}/{zlib.crc32(_bytes(message.call_id))}"
+            else:
+                ordinal += message.role != "system"
+                yield f"{reply}/{message.role}{ordinal}"
+
+
+def _exact_key(before: str, reply: Message) -> str:
+    # With an id that any conversation might have, only the arguments tell two replies apart.
+    weak = [as_object(call.arguments) for call in reply.calls if not is_unique(call.id)]
+    return "turn:" + _hash(before + _gist(reply) + (jsontext.dumps(weak, sort=True).decode() if weak else ""))
+
+
+def checksum(message: Message) -> int:
+    return zlib.crc32(_bytes(message.text))

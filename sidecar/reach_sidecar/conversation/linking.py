@@ -1,0 +1,202 @@
+"""Joins a request to the model's call that it carries out."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar
+
+import msgspec
+
+from reach_sidecar import jsontext
+from reach_sidecar.calls import Call, Link
+from reach_sidecar.clock import Clock
+from reach_sidecar.conversation.memory import Memory
+from reach_sidecar.events import Caller
+from reach_sidecar.lru import Lru
+from reach_sidecar.store import StoreError
+
+T = TypeVar("T")
+LINK_SECONDS = 600.0
+NOTE_SECONDS = 86400.0
+MAX_SHAPES = 64
+# How many identical calls may wait at once.
+MAX_WRITES, MAX_OTHERS = 1000, 16
+Shape = tuple[str, ...]
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:(\.\d*[1-9])0*|\.0+)")
+
+
+class Entry(msgspec.Struct, gc=False):
+    link: Link
+    caller: Caller
+    # True if the session was made up by us, so that a request may give another name for it.
+    minted: bool
+    at: float
+    # `freed`: a request came and nothing was done. `taken`: it is under way, or its caller never heard. `done`.
+    state: Literal["new", "freed", "taken", "done"] = "new"
+
+
+class _Rows(Protocol):
+    def get(self, key: str, kind: type[T]) -> T | None: ...
+
+    def put(self, key: str, value: Any, ttl: float) -> None: ...
+
+
+class _LocalRows:
+    """Where reads are linked, so that they never wait for the store."""
+
+    def __init__(self) -> None:
+        self._values: Lru[str, Any] = Lru(20_000)
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        return self._values.get(key)
+
+    def put(self, key: str, value: Any, ttl: float) -> None:
+        self._values.put(key, value, len(value))
+
+
+def _loosely(value: Any) -> Any:
+    """One form for what a tool's code may spell differently: 5, 5.0 and "5"; null and absent; one item and [it]."""
+    if isinstance(value, dict):
+        return {key: found for key, item in value.items() if (found := _loosely(item)) is not None} or None
+    if isinstance(value, list):
+        return _loosely(value[0]) if len(value) == 1 else [_loosely(item) for item in value] or None
+    if value is None or value == "":
+        return None
+    text = jsontext.as_text(value)
+    if "." in text and (number := _WHOLE_NUMBER.fullmatch(text)):
+        return number[1] + (number[2] or "")
+    return text.lower() if text in ("True", "False") else text
+
+
+def _values(call: Call) -> dict[str, Any]:
+    return (_loosely(call.arguments) or {}) if isinstance(call.arguments, dict) else {}
+
+
+def _key(tool: str, values: Mapping[str, Any], shape: Shape) -> str:
+    return "link:" + jsontext.digest(tool, shape, [values[name] for name in shape])
+
+
+def _shapes_key(tool: str) -> str:
+    return "shapes:" + tool[:200].encode(errors="replace").decode()
+
+
+class Links:
+    """A request agrees with a call when it has every value that the model gave. It may have more."""
+
+    def __init__(self, memory: Memory, clock: Clock) -> None:
+        self._memory, self._store, self._clock = memory, memory.store, clock
+        self._local = _LocalRows()
+
+    def remember(self, call: Call, unsent: Iterable[str], minted: bool) -> None:
+        assert call.link
+        assert call.name
+        values, tool = _values(call), call.name
+        shape = tuple(sorted(values.keys() - unsent))
+        key, entry = _key(tool, values, shape), Entry(call.link, call.caller, minted, self._clock.now())
+        most = MAX_WRITES if call.is_write else MAX_OTHERS
+
+        def add(rows: _Rows) -> None:
+            shapes = rows.get(_shapes_key(tool), list[Shape]) or []
+            if shape not in shapes:
+                shapes = sorted([*shapes[-MAX_SHAPES:], shape], key=len)
+                rows.put(_shapes_key(tool), shapes, 30 * NOTE_SECONDS)
+            # A conversation's new reply takes the place of its earlier ones, which the agent will not carry out now.
+            link, oldest = entry.link, entry.at - LINK_SECONDS
+            entries = [
+                other
+                for other in (rows.get(key, list[Entry]) or ())[-most:]
+                if other.at > oldest and (other.link.session != link.session or other.link.reply == link.reply)
+            ]
+            rows.put(key, [*entries, entry], LINK_SECONDS)
+
+        if call.is_write:
+            self._store.update(add, [key, _shapes_key(tool)])
+        else:
+            add(self._local)
+
+    async def attach(self, call: Call) -> Callable[[bool], None] | None:
+        """Give a request its link and its caller. Returns what to call with whether anything was done."""
+        assert call.name
+        tool, values, given, now = call.name, _values(call), call.caller, self._clock.now()
+
+        def take(rows: _Rows) -> tuple[str, Entry] | str:
+            shapes = rows.get(_shapes_key(tool), list[Shape]) or []
+            for shape in reversed(shapes):
+                if all(name in values for name in shape):
+                    entries = rows.get(key := _key(tool, values, shape), list[Entry]) or []
+                    if entry := _choose([e for e in entries if e.at > now - LINK_SECONDS], given):
+                        rows.put(key, entries, LINK_SECONDS)
+                        return key, entry
+            return "no model call with these values" if shapes else "no model call of this tool"
+
+        try:
+            likely = [_shapes_key(tool), _key(tool, values, tuple(sorted(values)))] if call.is_write else ()
+            found = await self._store.update(take, likely) if call.is_write else take(self._local)
+        except StoreError:
+            found = "the store is unavailable"
+        if isinstance(found, str):
+            call.linking = f"none: {found}"
+            return None
+        key, entry = found
+        call.link = link = msgspec.structs.replace(entry.link)
+        if link.ambiguous:
+            call.linking = "ambiguous: several conversations made this call"
+        else:
+            call.linking = "model call"
+            own = entry.caller if given.actor is None else given
+            call.caller = Caller(
+                given.session or link.session,
+                own.actor,
+                given.trace or entry.caller.trace,
+                own.roles or entry.caller.roles,
+            )
+
+        def finish(anything_done: bool) -> None:
+            def mark(rows: _Rows) -> None:
+                entries = rows.get(key, list[Entry]) or []
+                for other in entries:
+                    if other.link.id == link.id and other.state != "done":
+                        other.state = "done" if anything_done else "freed"
+                        rows.put(key, entries, LINK_SECONDS)
+
+            if call.is_write:
+                self._store.update(mark, [key])
+            else:
+                mark(self._local)
+
+        return finish
+
+    def tell(self, link: Link, note: str) -> None:
+        """Have the model read this with the call's result. An empty note withdraws an earlier one."""
+        key = f"note:{link.id}"
+        if not link.ambiguous and (note or self._memory.local(key)):
+            self._memory.keep(key, note, NOTE_SECONDS)
+
+    async def notes(self, calls: Sequence[tuple[str, str]]) -> dict[str, str]:
+        """What there is to tell, by the model's own id for each call."""
+        keys = [f"note:{ours}" for _, ours in calls]
+        found = (
+            await self._memory.recall(keys, str, latest=True) if self._store.shared else map(self._memory.local, keys)
+        )
+        return {theirs: note for (theirs, _), note in zip(calls, found, strict=True) if note}
+
+
+def _choose(entries: list[Entry], given: Caller) -> Entry | None:
+    """Pick the call that a request carries out, and mark it as taken."""
+    if given.actor:
+        entries = [entry for entry in entries if entry.caller.actor in (None, given.actor)]
+    if given.session:
+        entries = [e for e in entries if e.link.session == given.session] or [e for e in entries if e.minted]
+    if given.trace:
+        entries = [entry for entry in entries if entry.caller.trace == given.trace] or entries
+    waiting = [e for e in entries if e.state == "new"] or [e for e in entries if e.state == "freed"]
+    # A call that is waiting is doubted for others still open. A repeat could be that of any conversation here.
+    rivals = [entry for entry in entries if entry.state != "done"] if waiting else entries
+    if not rivals:
+        return None
+    chosen = waiting[0] if waiting else rivals[-1]
+    if any(entry.link.session != chosen.link.session for entry in rivals):
+        for entry in rivals:
+            entry.link.ambiguous = True
+    if waiting:
+        chosen.state = "taken"
+    return chosen

@@ -1,0 +1,258 @@
+"""One turn with the model: ask, judge, ask again if need be, and give the agent only the final reply."""
+
+from dataclasses import replace
+from time import perf_counter
+
+from reach_sidecar import jsontext, limits
+from reach_sidecar.calls import Hold, Refuse
+from reach_sidecar.conversation.editing import Editor
+from reach_sidecar.conversation.history import History
+from reach_sidecar.conversation.sessions import State
+from reach_sidecar.events import new_id
+from reach_sidecar.gateway.context import Visit
+from reach_sidecar.gateway.execution import answer, new_call, refusal_for
+from reach_sidecar.gateway.judging import Judge, Judged
+from reach_sidecar.gateway.outlets import Outlet, StreamOutlet, WholeOutlet
+from reach_sidecar.gateway.own_calls import serve_for_model
+from reach_sidecar.gateway.sending import Sender
+from reach_sidecar.limits import TooLarge, Unreadable
+from reach_sidecar.messages import Broken, Result
+from reach_sidecar.protocols import encodings
+from reach_sidecar.protocols.dialect import Draft, Json, ModelRequest, Reply
+from reach_sidecar.protocols.models import Dialect
+from reach_sidecar.refusals import Refusal
+from reach_sidecar.turns import Answer, Message, Proposal, Turn, Usage
+
+NOT_RUN = "Not run, because another call of the same reply was stopped. Make this call again if it is still needed."
+OUT_OF_ROUNDS = Refusal("budget_exceeded", "Too many calls were made for one answer.", "out of rounds")
+
+
+class Asking:
+    def __init__(
+        self,
+        visit: Visit,
+        dialect: Dialect,
+        request: ModelRequest,
+        turn: Turn,
+        history: History,
+        state: State,
+        editor: Editor,
+    ) -> None:
+        self._visit, self._dialect, self._request, self._turn = visit, dialect, request, turn
+        self._history, self._state, self._editor = history, state, editor
+        self._place = visit.route.places[None]
+        self._judge = Judge(visit, turn, state, editor, request.has_unlisted_tools)
+        # The rounds that the agent will not see, as history.
+        self._hidden: list[Json] = []
+        self._judged: list[Judged] = []
+        self._rounds, self._reasks, self._started = 0, 0, perf_counter()
+        self._usages: list[Usage] = []
+        self._status = "abandoned"
+        self._outlet: Outlet = WholeOutlet(visit.exchange, request)
+        self._outcome: dict[str, object] = {}
+
+    async def run(self, draft: Draft | None, own: tuple[str, Answer] | None) -> None:
+        """`draft` is the edited request, and `own` a plugin's answer in place of the model's."""
+        try:
+            if not (own and await self._answer(draft, *own)):
+                await self._converse(draft)
+        except (Broken, Unreadable):
+            self._status = "error"
+            raise Broken from None
+        finally:
+            self._outlet.close()
+            for item in self._judged:
+                item.call.receipt.settle(False)
+            self._report()
+
+    def _report(self) -> None:
+        if self._outlet.late_usage:
+            self._usages[-1] = self._outlet.late_usage
+        usage = self._usages[0] if len(self._usages) == 1 else sum(self._usages, Usage())
+        details = {
+            "model": self._request.model[:200],
+            "input_tokens": usage.input,
+            "output_tokens": usage.output,
+            "cached_tokens": usage.cached,
+        }
+        duration = perf_counter() - self._started
+        self._turn.report(
+            "turn", self._status, attempt=self._rounds, duration=duration, details=details, **self._outcome
+        )
+
+    async def _send(self, draft: Draft | None) -> Result:
+        visit, request = self._visit, self._visit.request
+        if draft:
+            request = replace(request, headers=encodings.for_new_body(request.headers), body=draft.encode())
+            if self._rounds:
+                request.headers.popall("Idempotency-Key", None)  # It would get the first reply again.
+        self._call = call = new_call(
+            visit.parts, self._place, None, request=request, caller=self._turn.caller, id=self._turn.id
+        )
+        call.transport = Sender(visit.parts, visit.route)
+        self._rounds += 1
+        return await self._place.chain(visit.parts.services).send(call)
+
+    def _is_stream(self, result: Result) -> bool:
+        return result.is_event_stream or (
+            self._request.streamed and "json" not in result.headers.get("Content-Type", "")
+        )
+
+    async def _converse(self, draft: Draft | None) -> None:
+        result = await self._send(draft)
+        if not 200 <= result.status < 300 or result.refusal:
+            self._status, self._outcome = "error", {"code": result.code, "plugin": result.plugin}
+            self._outcome["reason"] = result.refusal.reason if result.refusal else f"HTTP {result.status}"
+            return await answer(self._visit, self._call, result)
+        if self._is_stream(result):
+            self._outlet = StreamOutlet(self._visit.exchange, self._dialect.stream())
+        try:
+            reply = await self._outlet.receive(result, None)
+            assert reply
+            while answers := await self._consider(reply):
+                draft = draft or self._request.draft()
+                if not (better := await self._ask_again(draft, reply, answers)):
+                    break
+                reply = better
+        except Unreadable as error:
+            return await self._unreadable(result, error)
+        return await self._conclude(reply)
+
+    async def _unreadable(self, result: Result, error: Unreadable) -> None:
+        visit, refusal = self._visit, refusal_for(error, "The model's reply", "upstream_failed")
+        passes = not (visit.exchange.started or visit.is_strict or isinstance(error, TooLarge))
+        self._turn.report("uninspected", "passed" if passes else "refused", code=refusal.code, reason=refusal.reason)
+        self._status = "ok" if passes else "error"
+        if not passes:
+            result.close()
+        if not visit.exchange.started:
+            await answer(visit, self._call, result if passes else Result.refusing(refusal))
+
+    async def _consider(self, reply: Reply) -> list[tuple[str, bool]] | None:
+        """Judge a reply. Returns an answer to each of its calls if the model is to be asked again."""
+        self._usages.append(reply.usage())
+        self._judged = judged = await self._judge(reply.calls) if reply.calls else []
+        stops = [item.judgement.stop for item in judged if item.judgement.stop]
+        if not (stops or any(item.served for item in judged)) or not reply.continuable or self._rounds >= limits.ROUNDS:
+            return None
+        if not all(isinstance(stop, Refuse) and stop.reasks > self._reasks for stop in stops):
+            return None
+        self._reasks += bool(stops)
+        return [
+            await serve_for_model(self._visit, item) if item.served and not stops else self._told(item)
+            for item in judged
+        ]
+
+    def _told(self, item: Judged) -> tuple[str, bool]:
+        if stop := item.judgement.stop:
+            return jsontext.dumps(self._visit.policy.wording.envelope(stop.refusal, item.call.id)).decode(), True
+        return NOT_RUN, True
+
+    async def _ask_again(self, draft: Draft, rejected: Reply, answers: list[tuple[str, bool]]) -> Reply | None:
+        """None if the model cannot be asked, and the reply at hand must do."""
+        attempt, results = self._rounds, rejected.results(answers)
+        items = rejected.as_history() + results
+        # A provider's `conversation` has the request and the rejected reply in it already.
+        draft.history = [*results] if self._request.appends_upstream else [*draft.history, *items]
+        result = await self._send(draft)
+        streams = isinstance(self._outlet, StreamOutlet)
+        usable = result.status == 200 and not result.refusal and self._is_stream(result) == streams
+        if not (reply := usable and await self._outlet.receive(result, rejected)):
+            result.close()
+            self._outcome = {"reason": f"asking again failed with HTTP {result.status}"}
+            return None
+        for item in self._judged:
+            item.report("reasked" if item.judgement.stop else "served" if item.served else "not_run", attempt)
+            item.call.receipt.settle(False)
+        self._hidden += items
+        return reply
+
+    async def _conclude(self, reply: Reply) -> None:
+        judged, upstream_id = self._judged, reply.id
+        unseen: list[Json] = []
+        if blocked := [item for item in judged if item.blocks]:
+            # The user hears of a hold first, since it is theirs to act on.
+            stops = sorted(
+                (i.judgement.stop for i in blocked if i.judgement.stop), key=lambda s: not isinstance(s, Hold)
+            )
+            text = self._visit.policy.wording.say(stops[0].refusal if stops else OUT_OF_ROUNDS)
+            if reply.continuable:
+                unseen = (
+                    reply.results([self._told(item) for item in judged]) + self._request.invent(text, None).as_history()
+                )
+                self._hidden += reply.as_history() + unseen
+            reply.replace_calls(text)
+            for item in judged:
+                stop = item.judgement.stop
+                item.report("held" if isinstance(stop, Hold) else "refused" if stop else "not_run", self._rounds)
+        else:
+            for index, item in enumerate(judged):
+                if item.judgement.mended and not item.judgement.stop:
+                    reply.set_arguments(index, item.call.arguments)
+            if self._outlet.merged:
+                self._hidden += reply.as_history()
+        self._status = "replaced" if blocked else "ok"
+        seen, seen_id = self._prepare(reply)
+        if self._hidden:
+            self._editor.hide(seen, self._hidden, instead=bool(unseen) or self._outlet.merged)
+        if self._request.chains:
+            self._editor.chain(upstream_id if upstream_id != seen_id else None, unseen)
+        await self._deliver(reply, seen, seen_id, [] if blocked else judged)
+
+    async def _answer(self, draft: Draft | None, plugin: str, own: Answer) -> bool:
+        """Reply in the model's place. False if a guard stops the plugin's call: the model is then asked."""
+        request, refusal = self._request, own.refusal
+        call = own.call and Proposal(f"call_{new_id(96)}", own.call[0], jsontext.dumps(own.call[1]).decode())
+        self._judged = await self._judge([call]) if call else []
+        if any(item.judgement.stop or item.judgement.mended or item.served for item in self._judged):
+            self._judged[0].call.receipt.settle(False)
+            return False
+        reply = request.invent(self._visit.policy.wording.say(refusal) if refusal else own.text, call)
+        if request.streamed:
+            self._outlet = StreamOutlet(self._visit.exchange, self._dialect.stream())
+        self._outcome = {"plugin": plugin, "code": refusal and refusal.code, "reason": refusal and refusal.reason}
+        self._status = "answered"
+        seen, seen_id = self._prepare(reply, refusal.code if refusal else "answered")
+        if request.chains:
+            draft = draft or request.draft()
+            self._editor.chain(draft.value("previous_response_id") or "", [*draft.history, *reply.as_history()])
+        await self._deliver(reply, seen, seen_id, self._judged)
+        return True
+
+    def _prepare(self, reply: Reply, invented: str | None = None) -> tuple[Message, str]:
+        text, seen_id = self._outlet.prepare(reply, invented)
+        return Message("assistant", text, calls=reply.calls), seen_id
+
+    async def _deliver(self, reply: Reply, seen: Message, seen_id: str, released: list[Judged]) -> None:
+        """The agent may act on the first byte, so the turn is filed before that."""
+        await self._file(reply, seen, seen_id, released)
+        while late := await self._outlet.deliver():
+            if late.calls[: len(reply.calls)] != reply.calls:
+                raise Broken
+            self._judged = await self._judge(late.calls[len(reply.calls) :])
+            if any(item.judgement.stop or item.judgement.mended or item.served for item in self._judged):
+                # Some calls are out already, so the rest can be neither mended nor asked for again.
+                for item in self._judged:
+                    item.report("refused", self._rounds)
+                raise Broken
+            await self._file(reply := late, *self._prepare(late), self._judged)
+
+    async def _file(self, reply: Reply, seen: Message, seen_id: str, released: list[Judged]) -> None:
+        parts, state, policy = self._visit.parts, self._state, self._visit.policy
+        linked = []
+        for item in released:
+            call, entry, (stop, _, mended) = item.call, item.place.entry, item.judgement
+            item.report("passed_invalid" if stop else "mended" if mended else "passed", self._rounds)
+            call.receipt.settle(True)
+            if entry and call.link and (entry.tool.route or policy.has_mcp):
+                parts.links.remember(
+                    call, [name for name, at in entry.spec.link.items() if at is None], self._turn.minted
+                )
+                linked.append((call.link.call_id, call.id))
+        state.calls, state.kept = tuple(linked), self._turn.kept or None
+        chain_id = None
+        if self._request.chains and reply.document.get("store") is not False:
+            chain_id = self._request.chained_to if self._request.appends_upstream else seen_id
+        parts.sessions.file(state, self._history, seen, chain_id)
+        if self._editor.has_news or (parts.services.store.shared and any(item.call.is_write for item in released)):
+            await parts.memory.settle()

@@ -1,0 +1,210 @@
+"""A call's way through its chain, the same for HTTP, MCP and the sidecar's own calls."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from reach_sidecar import jsontext
+from reach_sidecar.calls import Call, Refuse
+from reach_sidecar.chain import Chain
+from reach_sidecar.events import new_id
+from reach_sidecar.gateway.context import Machinery, Visit
+from reach_sidecar.gateway.sending import Sender
+from reach_sidecar.limits import TooLarge, Unreadable
+from reach_sidecar.messages import Broken, Request, Result
+from reach_sidecar.net.upstream import cut_off
+from reach_sidecar.policy.compiled import Place
+from reach_sidecar.protocols import encodings
+from reach_sidecar.protocols.replies import refusal_reply
+from reach_sidecar.refusals import Refusal, Wording
+
+NOTE = "[Agent-Reach] "
+REPLAYED = NOTE + "This exact call had already been carried out, so it was not run again. This is its first result."
+
+
+def new_call(parts: Machinery, place: Place, name: str | None, **fields: Any) -> Call:
+    observe = place.chain(parts.services).observe
+    timeout = None if place.shadow else place.timeout
+    return Call(name, place.route.route, tool=place.tool, observe=observe, timeout=timeout, **fields)
+
+
+class Execution:
+    """`rewrite` puts a call's mended arguments into its request."""
+
+    __slots__ = ("_call", "_chain", "_parts", "_rewrite", "_started", "_wording")
+
+    def __init__(
+        self, parts: Machinery, place: Place, call: Call, wording: Wording, rewrite: Callable[[], Request] | None = None
+    ) -> None:
+        self._parts, self._call, self._wording, self._rewrite = parts, call, wording, rewrite
+        self._chain: Chain = place.chain(parts.services)
+        self._started = perf_counter()
+
+    async def run(self, deliver: Callable[[Result], Awaitable[None]], *, judged: bool = False) -> None:
+        """A write runs to its end even if its caller leaves. Anything else is dropped with the caller."""
+        call = self._call
+        try:
+            if call.is_write:
+                result = await asyncio.shield(task := self._parts.services.spawn(self._outcome(judged), finish=True))
+            else:
+                result = await self._outcome(judged)
+            await deliver(result)
+            call.receipt.settle(result.delivery != "unknown")
+        except asyncio.CancelledError:
+            if call.is_write:
+                task.add_done_callback(_discard)
+            elif call.last is None:
+                call.report("result", "abandoned", duration=perf_counter() - self._started)
+            raise
+        finally:
+            call.receipt.settle(False)
+
+    async def _outcome(self, judged: bool) -> Result:
+        call, chain = self._call, self._chain
+        finish_link = await self._parts.links.attach(call) if call.tool and not (judged or call.own) else None
+        if call.caller.trace is None and call.name:
+            call.caller = call.caller.traced(new_id(128))
+        result = (await self._stopped() if call.name and not judged else None) or await chain.send(call)
+        if chain.result_editors and call.name and not result.refusal and not result.is_event_stream:
+            result = await self._edited(result)
+        if finish_link and call.link:
+            if result.delivery == "not_sent" or result.refused:
+                finish_link(False)
+            else:
+                call.receipt.then(lambda delivered: delivered and finish_link(True))
+            self._parts.links.tell(call.link, self._note(result))
+        self._report("result", result)
+        if result.later:
+            result.later.add_done_callback(self._report_late)
+        return result
+
+    async def _stopped(self) -> Result | None:
+        call = self._call
+        if not self._chain.judges:
+            return None
+        stop, plugin, mended = await self._chain.judge(call)
+        if isinstance(stop, Refuse) and stop.then == "pass":
+            call.report("verdict", "passed_invalid", plugin=plugin, code=stop.refusal.code, reason=stop.refusal.reason)
+        elif stop:
+            return Result.refusing(stop.refusal, plugin)
+        if mended and self._rewrite:
+            try:
+                call.request = self._rewrite()
+            except Unreadable as error:
+                message = f"The arguments need mending ({mended}), but {error}."
+                return Result.refusing(Refusal("invalid_arguments", message, mended), plugin)
+            call.report("verdict", "mended", plugin=plugin, reason=mended)
+        return None
+
+    async def _edited(self, result: Result) -> Result:
+        try:
+            plain = await decompressed(result)
+        except Broken:
+            return cut_off()
+        except Unreadable as error:
+            if not any(step.guard and not step.shadow for step in self._chain.result_editors):
+                return result
+            result.close()
+            return Result.refusing(
+                refusal_for(error, "The call ran, but its result", "upstream_failed"), None, "answered"
+            )
+        edited = await self._chain.edit_result(self._call, plain)
+        return result if edited is plain else edited
+
+    def _note(self, result: Result) -> str:
+        """Frameworks hide HTTP errors from the model, so it is told on the model's side."""
+        if result.refusal and self._call.route.kind != "mcp":
+            return NOTE + jsontext.dumps(self._wording.envelope(result.refusal, self._call.id)).decode()
+        return REPLAYED if result.code == "replayed" else ""
+
+    def _report_late(self, late: asyncio.Future[Result]) -> None:
+        if not late.cancelled():
+            self._report("late", late.result())
+        _discard(late)
+
+    def _report(self, event: str, result: Result) -> None:
+        call = self._call
+        details: dict[str, Any] = {"http_status": result.status}
+        if call.linking:
+            details |= {"link": call.linking, "link_id": call.link.id if call.link else None}
+        call.report(
+            event,
+            status_of(result),
+            attempt=call.attempts,
+            duration=perf_counter() - self._started,
+            code=result.code,
+            reason=result.refusal.reason if result.refusal else None,
+            plugin=result.plugin,
+            details=details,
+        )
+
+
+def _discard(done: asyncio.Future[Result]) -> None:
+    if not done.cancelled() and not done.exception():
+        done.result().close()
+
+
+async def decompressed(result: Result) -> Result:
+    """A copy with its body whole and plain. Raises `Broken` and `Unreadable`."""
+    if not await result.read():
+        raise TooLarge("the result")
+    body = encodings.decoded(result.headers, result.body)
+    return replace(result, headers=encodings.for_new_body(result.headers), body=body)
+
+
+def status_of(result: Result) -> str:
+    if result.delivery == "unknown":
+        return "unknown"
+    if result.refusal:
+        return "held" if result.code == "pending_confirm" else "refused" if result.plugin else "error"
+    return result.code or ("error" if result.failed else "ok")
+
+
+def refusal_for(error: Unreadable, what: str, code: str) -> Refusal:
+    code = "too_large" if isinstance(error, TooLarge) else code
+    return Refusal(code, f"{what} cannot be inspected: {error}.", str(error))
+
+
+async def answer(visit: Visit, call: Call, result: Result, refusal_status: int | None = None) -> None:
+    """Send a result to the agent as plain HTTP."""
+    if result.refusal:
+        result = refusal_reply(result, call.id, visit.policy.wording, refusal_status)
+    elif code := result.code:
+        result = replace(result, headers=result.headers.copy())
+        result.headers["Reach-Code"] = code
+    await visit.exchange.send(result)
+
+
+async def turn_down(visit: Visit, result: Result, place: Place | None = None) -> None:
+    """Answer with a refusal that no chain made."""
+    assert result.refusal
+    place = place or visit.route.places[None]
+    call = new_call(visit.parts, place, place.tool.name if place.tool else None, caller=await visit.caller())
+    status = "refused" if result.delivery == "not_sent" else "unknown"
+    call.report("result", status, code=result.code, reason=result.refusal.reason, policy_line=place.line)
+    await answer(visit, call, result, place.refusal_status if place.tool else None)
+
+
+async def refuse(visit: Visit, refusal: Refusal, place: Place | None = None) -> None:
+    await turn_down(visit, Result.refusing(refusal), place)
+
+
+async def relay(visit: Visit) -> None:
+    """Send on a request that is no tool call and no turn."""
+    place, exchange = visit.route.places[None], visit.exchange
+    call = new_call(visit.parts, place, None, request=visit.request, caller=await visit.caller())
+    call.transport = Sender(visit.parts, visit.route, upgrade=exchange if exchange.wants_websocket else None)
+    await Execution(visit.parts, place, call, visit.policy.wording).run(lambda result: answer(visit, call, result))
+
+
+async def turned_away(visit: Visit, refusal: Refusal, *, strict: bool, event: str, place: Place | None = None) -> bool:
+    """Refuse a request if `strict`, unless its route is in shadow. One that goes on is never let through silently."""
+    place = place or visit.route.places[None]
+    if strict and (visit.is_strict if place.shadow else True):
+        await refuse(visit, refusal, place)
+        return True
+    call = new_call(visit.parts, place, None, caller=await visit.caller())
+    call.report(event, "refused" if strict else "passed", code=refusal.code, reason=refusal.reason, shadow=strict)
+    return False

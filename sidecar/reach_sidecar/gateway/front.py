@@ -1,0 +1,101 @@
+"""The front door: hands each request to the flow for its kind, and decides on tunnels."""
+
+import logging
+from collections.abc import Awaitable
+
+from reach_sidecar.calls import Call
+from reach_sidecar.gateway import http_flow, mcp_flow, model_flow
+from reach_sidecar.gateway.context import Visit
+from reach_sidecar.gateway.engine import RunningEngine
+from reach_sidecar.gateway.execution import answer, new_call, refuse, turn_down, turned_away
+from reach_sidecar.gateway.routing import Router, Unroutable, origin_of
+from reach_sidecar.gateway.sending import Sender
+from reach_sidecar.messages import Broken, Request, Result
+from reach_sidecar.net import tunnel
+from reach_sidecar.net.exchange import Exchange
+from reach_sidecar.net.headers import end_to_end
+from reach_sidecar.net.listener import TunnelRefused
+from reach_sidecar.net.upstream import cut_off, not_connected
+from reach_sidecar.protocols.models import dialect_of
+from reach_sidecar.protocols.replies import on_the_wire, refusal_reply
+from reach_sidecar.protocols.urls import Origin
+from reach_sidecar.refusals import Refusal
+from reach_sidecar.secrets import SecretError
+
+log = logging.getLogger("reach")
+
+
+def _unmatched(server: str) -> Refusal:
+    reason = f"no route covers this request to {server}, and the policy denies what is unmatched"
+    return Refusal("unmatched", f"The request was not sent: {reason}.", reason)
+
+
+class Gateway:
+    def __init__(self, engine: RunningEngine, router: Router) -> None:
+        self._policy, self._parts, self._router = engine.policy, engine.parts, router
+
+    async def handle(self, exchange: Exchange) -> None:
+        policy = self._policy()
+        request = Request(exchange.method, "", "", end_to_end(exchange.headers))
+        visit = Visit(self._parts, policy, policy.elsewhere, exchange, request, [])
+        try:
+            self._router.route(visit)
+            if policy.denies_unmatched and not visit.inside and await self._denied(visit):
+                return
+            await self._flow(visit)
+        except Unroutable as error:
+            await refuse(visit, error.refusal)
+        except ConnectionError:
+            pass
+        except Exception as error:
+            if not isinstance(error, Broken):
+                log.exception("a request failed inside the sidecar")
+            if not exchange.started:
+                # Whatever broke, the request may have gone out.
+                await turn_down(visit, cut_off())
+
+    def _denied(self, visit: Visit) -> Awaitable[bool]:
+        return turned_away(visit, _unmatched(visit.request.origin), strict=True, event="verdict")
+
+    def _flow(self, visit: Visit) -> Awaitable[None]:
+        route = visit.route
+        if route is visit.policy.elsewhere:
+            return self._pass_on(visit)
+        if route.route.kind == "mcp":
+            return mcp_flow.handle(visit)
+        found = http_flow.candidates(visit) if route.endpoints else []
+        may_be_turn = route.route.kind == "llm" and (visit.request.method == "POST" or visit.exchange.wants_websocket)
+        if may_be_turn and not found and (dialect := dialect_of(visit.readings)):
+            return model_flow.handle(visit, dialect)
+        return http_flow.handle(visit, found)
+
+    async def _pass_on(self, visit: Visit) -> None:
+        """Outside every route, no plugin has a say. A route on the same server still knows how to reach it."""
+        request, exchange = visit.request, visit.exchange
+        [route, *_] = visit.policy.by_origin.get(origin_of(*request.origin.split("://")), [visit.route])
+        request.body = await exchange.body()
+        call = Call(None, visit.route.route, request=request)
+        result = await Sender(self._parts, route, upgrade=exchange if exchange.wants_websocket else None)(call)
+        await answer(visit, call, result)
+
+    async def tunnel(self, host: str, port: int) -> tunnel.Pipe | None:
+        policy, origin = self._policy(), Origin("https", host, port)
+        if (
+            origin in policy.by_origin
+            or origin._replace(scheme="http") in policy.by_origin
+            or self._router.is_us(origin)
+        ):
+            return None
+        place = policy.elsewhere.places[None]
+        call = new_call(self._parts, place, None)
+        result = None
+        if policy.denies_unmatched:
+            refusal = _unmatched(origin.authority)
+            call.report("result", "refused", code=refusal.code, reason=refusal.reason, shadow=place.shadow)
+            result = None if place.shadow else Result.refusing(refusal)
+        if result is None:
+            try:
+                return await tunnel.connect(host, port, self._parts.proxy_for(policy.elsewhere, str(origin)))
+            except (*tunnel.CONNECT_ERRORS, SecretError) as error:
+                result = not_connected(error)
+        raise TunnelRefused(on_the_wire(refusal_reply(result, call.id, policy.wording)))

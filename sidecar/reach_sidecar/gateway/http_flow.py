@@ -1,0 +1,109 @@
+"""Requests to plain HTTP APIs: which declared tool each one is, if any."""
+
+from contextlib import suppress
+from functools import partial
+
+from reach_sidecar.calls import Call
+from reach_sidecar.cel import ExpressionError
+from reach_sidecar.gateway.context import Visit
+from reach_sidecar.gateway.execution import Execution, answer, new_call, refusal_for, refuse, relay, turned_away
+from reach_sidecar.gateway.sending import Sender
+from reach_sidecar.limits import TooLarge
+from reach_sidecar.messages import Request
+from reach_sidecar.policy.compiled import ToolEntry
+from reach_sidecar.protocols.http_tools import Parts, methods_of
+from reach_sidecar.refusals import Refusal
+
+Candidate = tuple[ToolEntry, dict[str, str]]
+_SAFE = ("GET", "HEAD", "OPTIONS")
+
+
+def candidates(visit: Visit) -> list[list[Candidate]]:
+    """For each way to read the request, the tools whose method and path it has, most specific first."""
+    endpoints, skip = visit.route.endpoints, len(visit.route.spec.upstream.segments)
+    found = []
+    for method in methods_of(visit.request):
+        for segments in visit.readings:
+            below = segments[skip:]
+            entries = (*endpoints.get((method, len(below)), ()), *endpoints.get((method, None), ()))
+            hits = [(e, values) for e in entries if e.spec.http and (values := e.spec.http.match(below)) is not None]
+            if hits:
+                found.append(hits)
+    return found
+
+
+def _first_that_matches(hits: list[Candidate], parts: Parts) -> Candidate | None:
+    for entry, values in hits:
+        parts.path = values
+        # An expression that meets a missing field is about some other operation on this path.
+        with suppress(ExpressionError):
+            if entry.spec.match is None or entry.spec.match.holds(parts.variables()):
+                return entry, values
+    return None
+
+
+async def handle(visit: Visit, found: list[list[Candidate]]) -> None:
+    request = visit.request
+    if not found:
+        request.body = await visit.exchange.body()
+        return await undeclared(visit, request.method not in _SAFE)
+    first = found[0][0][0]
+    try:
+        request.body = await visit.exchange.read()
+        parts = Parts(request)
+    except TooLarge as error:
+        return await refuse(visit, refusal_for(error, "The request", "too_large"), visit.route.places[first])
+    chosen = [hit for hits in found if (hit := _first_that_matches(hits, parts))]
+    doubt = None
+    if len({entry for entry, _ in chosen}) > 1:
+        doubt = "it can be read as a call of more than one tool"
+    elif any(entry.spec.match for hits in found for entry, _ in hits):
+        doubt = parts.flaw or (
+            "it is a batch, which `match:` cannot sort" if not chosen and isinstance(parts.body, list) else None
+        )
+    if doubt:
+        refusal = Refusal("invalid_arguments", f"The request was not sent: {doubt}.", doubt)
+        if await turned_away(visit, refusal, strict=True, event="uninspected", place=visit.route.places[first]):
+            return None
+    if not chosen:
+        return await undeclared(visit, request.method not in _SAFE)
+    entry, parts.path = chosen[0]
+    return await _execute(visit, entry, parts)
+
+
+async def _execute(visit: Visit, entry: ToolEntry, parts: Parts) -> None:
+    place = visit.route.places[entry]
+    arguments, textual = parts.arguments(entry.spec.link)
+    call = new_call(visit.parts, place, entry.tool.name, arguments=arguments, textual=textual, flaw=parts.flaw)
+    call.request, call.caller = visit.request, await visit.caller(lambda: parts.body)
+    call.transport = Sender(
+        visit.parts, visit.route, place.outcome, upgrade=visit.exchange if visit.exchange.wants_websocket else None
+    )
+    if call.is_write:
+        call.whole = parts.whole()
+    rewrite = partial(_rewritten, call, entry, parts, visit.route.spec.upstream.prefix)
+    execution = Execution(visit.parts, place, call, visit.policy.wording, rewrite)
+    await execution.run(lambda result: answer(visit, call, result, place.refusal_status))
+
+
+def _rewritten(call: Call, entry: ToolEntry, parts: Parts, prefix: str) -> Request:
+    assert entry.spec.http
+    return parts.rewritten(entry.spec.http, prefix, entry.spec.link, call.arguments)
+
+
+async def undeclared(visit: Visit, is_write: bool) -> None:
+    if not await denied(visit, is_write):
+        await relay(visit)
+
+
+async def denied(visit: Visit, is_write: bool) -> bool:
+    if visit.route.denies == "none" or (visit.route.denies == "writes" and not is_write):
+        return False
+    return await turned_away(visit, UNDECLARED, strict=True, event="verdict")
+
+
+UNDECLARED = Refusal(
+    "forbidden",
+    "This request is none of the tools that the policy declares for this service, so it was not sent.",
+    "not a declared tool; declare it, or set undeclared: pass on the route",
+)

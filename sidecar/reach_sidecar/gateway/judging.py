@@ -1,0 +1,84 @@
+"""The calls of one reply, each judged by its own tool's chain."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from reach_sidecar import jsontext
+from reach_sidecar.calls import Call, Hold, Link, Refuse
+from reach_sidecar.chain import Judgement
+from reach_sidecar.conversation.editing import Editor
+from reach_sidecar.conversation.sessions import State
+from reach_sidecar.gateway.context import Visit
+from reach_sidecar.gateway.execution import new_call
+from reach_sidecar.limits import Unreadable
+from reach_sidecar.policy.compiled import Place
+from reach_sidecar.turns import Proposal, Turn
+
+
+@dataclass(slots=True)
+class Judged:
+    call: Call
+    place: Place
+    judgement: Judgement
+    # True if the sidecar offered the tool, and so carries the call out itself.
+    served: bool
+
+    @property
+    def blocks(self) -> bool:
+        """Whether the call can never reach the agent as it is."""
+        stop = self.judgement.stop
+        return self.served or isinstance(stop, Hold) or (isinstance(stop, Refuse) and stop.then == "replace")
+
+    def report(self, status: str, attempt: int) -> None:
+        stop, plugin, mended = self.judgement
+        code, reason = (stop.refusal.code, stop.refusal.reason) if stop else (None, mended)
+        details = {"turn_id": self.call.turn.id} if self.call.turn else None
+        self.call.report("call", status, attempt=attempt, plugin=plugin, code=code, reason=reason, details=details)
+
+
+class Judge:
+    def __init__(self, visit: Visit, turn: Turn, state: State, editor: Editor, unlisted: bool) -> None:
+        self._visit, self._turn, self._state, self._served, self._unlisted = (
+            visit,
+            turn,
+            state,
+            editor.offered,
+            unlisted,
+        )
+
+    async def __call__(self, proposals: list[Proposal]) -> list[Judged]:
+        twins: Counter[str] = Counter()
+        judged = []
+        for proposal in proposals:
+            call, place = self._call(proposal)
+            if call.link and len(proposals) > 1:
+                key = jsontext.digest(call.name, call.arguments)
+                call.link.nth = twins[key]
+                twins[key] += 1
+            judgement = await place.chain(self._visit.parts.services).judge(call)
+            judged.append(Judged(call, place, judgement, proposal.name in self._served))
+        return judged
+
+    def _call(self, proposal: Proposal) -> tuple[Call, Place]:
+        visit, turn, state, name = self._visit, self._turn, self._state, proposal.name
+        listed = f"{proposal.namespace}.{name}" if proposal.namespace else name
+        spec = self._served.get(listed) or turn.tools.get(listed)
+        entry = (visit.policy.names.get(listed) if proposal.namespace else None) or visit.policy.names.get(name)
+        place = visit.route.places[entry]
+        call = new_call(
+            visit.parts, place, name, stage="proposed", text=proposal.arguments, caller=turn.caller, turn=turn
+        )
+        # With no list at all, the agent describes its tools in some other way.
+        call.offered = spec is not None or self._unlisted or bool(proposal.namespace) or not turn.tools
+        call.schema = spec and spec.parameters
+        call.link = Link(call.id, proposal.id, state.session, state.user_turn, turn.id, since=state.since)
+        if proposal.freeform:
+            call.arguments, call.freeform = proposal.arguments, True
+        elif proposal.arguments.strip() in ("", "null"):
+            call.arguments = {}
+        else:
+            try:
+                call.arguments = jsontext.load_arguments(proposal.arguments)
+            except Unreadable as error:
+                call.flaw = f"the arguments cannot be read: {error}"
+        return call, place

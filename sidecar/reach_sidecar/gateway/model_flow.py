@@ -1,0 +1,52 @@
+"""A request to a model: whose conversation it is, and what plugins make of it before it is sent."""
+
+import msgspec
+
+from reach_sidecar.conversation.editing import Editor
+from reach_sidecar.conversation.history import History
+from reach_sidecar.gateway.asking import Asking
+from reach_sidecar.gateway.context import Visit, json_or_none
+from reach_sidecar.gateway.execution import refusal_for, refuse, relay, turned_away
+from reach_sidecar.limits import TooLarge, Unreadable
+from reach_sidecar.protocols import encodings
+from reach_sidecar.protocols.models import Dialect
+from reach_sidecar.turns import Answer, Turn
+
+
+async def handle(visit: Visit, dialect: Dialect) -> None:
+    parts, sent = visit.parts, visit.request
+    try:
+        if visit.exchange.wants_websocket:
+            raise Unreadable("it is a WebSocket; use HTTP for models")
+        sent.body = await visit.exchange.read()
+        request = dialect.request(encodings.decoded(sent.headers, sent.body))
+        if request.deferred:
+            raise Unreadable("it runs in the background, so its calls would not pass here; stream it instead")
+    except TooLarge as error:
+        return await refuse(visit, refusal_for(error, "The request", "too_large"))
+    except Unreadable as error:
+        refusal = refusal_for(error, "The request", "invalid_arguments")
+        stopped = await turned_away(visit, refusal, strict=visit.is_strict, event="uninspected")
+        return None if stopped else await relay(visit)
+
+    given = await visit.caller(lambda: json_or_none(request.body))
+    history = History(request.messages, given)
+    state, known = await parts.sessions.resume(request, history, given)
+    editor = Editor(request, history, state, known, parts.memory, parts.services.clock.now())
+    chain = visit.route.places[None].chain(parts.services)
+    caller = msgspec.structs.replace(given, session=state.session, trace=state.trace)
+    turn = Turn(visit.route.route, request.messages, request.tools, request.model, caller, observe=chain.observe)
+    turn.fresh, turn.tools_fixed, turn.kept = editor.fresh, editor.tools_fixed, state.kept or {}
+    turn.minted, turn.since = given.session is None, state.since
+
+    notes = await parts.links.notes(state.calls) if known and state.calls else {}
+    tail = enumerate(request.messages[history.tail :], history.tail) if notes else ()
+    told = [(at, notes[message.call_id]) for at, message in tail if message.call_id in notes]
+    edits = []
+    if chain.request_editors:
+        turn.lookup = lambda name: visit.route.places[visit.policy.names.get(name)].view
+        edits = await chain.edit_request(turn)
+    own = next(((plugin, edit) for plugin, edit in edits if isinstance(edit, Answer)), None)
+    draft = await editor.apply([edit for _, edit in edits], told)
+    turn.dropped = editor.dropped
+    return await Asking(visit, dialect, request, turn, history, state, editor).run(draft, own)

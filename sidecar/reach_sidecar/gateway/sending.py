@@ -1,0 +1,152 @@
+"""The inner end of the chain: one attempt at the upstream, within its time limit, and what its answer means."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from reach_sidecar import limits
+from reach_sidecar.calls import Call
+from reach_sidecar.cel import ExpressionError
+from reach_sidecar.gateway.context import Machinery, json_or_none
+from reach_sidecar.limits import Unreadable
+from reach_sidecar.messages import Broken, Request, Result
+from reach_sidecar.net import websocket
+from reach_sidecar.net.exchange import Exchange
+from reach_sidecar.net.upstream import cut_off
+from reach_sidecar.policy.compiled import RouteEntry
+from reach_sidecar.policy.spec import OutcomeRule, OutcomeSpec
+from reach_sidecar.protocols import encodings, redaction
+from reach_sidecar.refusals import Refusal
+from reach_sidecar.secrets import SecretError
+
+# How long a write stays open upstream after its caller has been told that the outcome is unknown.
+LINGER_SECONDS = 60.0
+# These may come after the work was done: the server's own timeout, a conflict, a client that left.
+_INCONCLUSIVE = (408, 409, 499)
+
+Reader = Callable[[Call, Result], Awaitable[Result]]
+
+
+class Sender:
+    """`reader` takes an answer as far as the protocol needs before the chain sees it."""
+
+    __slots__ = ("_exchange", "_parts", "_reader", "_route", "_rules")
+
+    def __init__(
+        self,
+        parts: Machinery,
+        route: RouteEntry,
+        rules: OutcomeSpec | None = None,
+        reader: Reader | None = None,
+        upgrade: Exchange | None = None,
+    ) -> None:
+        self._parts, self._route, self._rules, self._reader, self._exchange = parts, route, rules, reader, upgrade
+
+    async def __call__(self, call: Call) -> Result:
+        assert call.request
+        if call.timeout is None:
+            result = await self._attempt(call, call.request)
+        elif call.is_write:
+            attempt = self._parts.services.spawn(self._limited(call, call.timeout + LINGER_SECONDS), finish=True)
+            await asyncio.wait([attempt], timeout=call.timeout)
+            if not attempt.done():
+                result = _unknown(f"no answer came within {call.timeout:g} s")
+                result.later = attempt
+                return result
+            result = attempt.result()
+        else:
+            result = await self._limited(call, call.timeout)
+        return result
+
+    async def _limited(self, call: Call, seconds: float) -> Result:
+        assert call.request
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._attempt(call, call.request)
+        except TimeoutError:
+            reason = f"no answer came within {seconds:g} s"
+            if call.is_write:
+                return _unknown(reason)
+            refusal = Refusal("timeout", f"The request was sent, but {reason}.", reason, retry_after=1)
+            return Result.refusing(refusal, delivery="unknown", retryable=True)
+
+    async def _attempt(self, call: Call, request: Request) -> Result:
+        parts, route = self._parts, self._route
+        try:
+            proxy = parts.proxy_for(route, request.origin)
+        except SecretError as error:
+            return Result.refusing(Refusal("unavailable", "The egress proxy is not set up.", str(error)))
+        if self._exchange:
+            tls = route.tls or parts.upstream.default_tls
+            result = await websocket.upgrade(request, self._exchange.upgraded, tls, proxy)
+        else:
+            result = await parts.upstream.send(request, route.tls, proxy, once=call.tool is not None)
+        try:
+            if result.delivery == "answered":
+                result = await self._read(call, request, result)
+        except Broken:
+            result.close()
+            result = cut_off()
+        if call.is_write and result.delivery == "unknown" and result.refusal:
+            return _unknown(str(result.refusal.reason))
+        return result
+
+    async def _read(self, call: Call, request: Request, result: Result) -> Result:
+        status, rules = result.status, self._rules
+        if status >= 400:
+            result.failed = True
+            result.refused = status < 500 and status not in _INCONCLUSIVE
+            result.retryable = status in (408, 429) or status >= 500
+        sized = result.rest is not None and int(result.headers.get("Content-Length", limits.MIB)) < limits.MIB
+        if (
+            result.rest
+            and not result.is_event_stream
+            and (rules or call.is_write or (sized and (call.tool or request.secrets)))
+        ):
+            # An answer that breaks off is then an attempt that failed, not half a result in the agent's hands.
+            await result.read(limits.BODY_BYTES)
+        if request.secrets:
+            try:
+                redaction.redact(result, request.secrets)
+            except Unreadable as error:
+                result.close()
+                reason = f"its answer cannot be checked for secrets: {error}"
+                return Result.refusing(
+                    Refusal("upstream_failed", f"The call ran, but {reason}.", reason), None, "unknown"
+                )
+        if self._reader:
+            result = await self._reader(call, result)
+        if rules and result.rest is None and not result.refusal:
+            _apply(rules, call, result)
+        return result
+
+
+def _unknown(reason: str) -> Result:
+    message = f"The write was sent, but {reason}. It may have taken effect; do not assume that it failed."
+    return Result.refusing(Refusal("outcome_unknown", message, reason), delivery="unknown", retryable=True)
+
+
+def _apply(rules: OutcomeSpec, call: Call, result: Result) -> None:
+    try:
+        plain = encodings.decoded(result.headers, result.body)
+    except Unreadable:
+        plain = b""
+    body: Any = json_or_none(plain)
+    if call.route.kind == "mcp" and isinstance(body, dict):
+        body = body.get("result", body)
+    headers = {name.lower(): value for name, value in result.headers.items()}
+    text = plain.decode(errors="replace") if body is None else body
+    values = {"status": result.status, "headers": headers, "body": text, "args": call.arguments}
+
+    def holds(rule: OutcomeRule | None) -> bool:
+        try:
+            return rule is not None and rule.holds(values)
+        except ExpressionError:
+            return False
+
+    if holds(rules.retryable):
+        result.failed = result.retryable = True
+    if holds(rules.unknown):
+        result.failed, result.refused, result.delivery = True, False, "unknown"
+    elif holds(rules.refused):
+        result.failed = result.refused = True

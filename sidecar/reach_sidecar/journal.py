@@ -1,0 +1,89 @@
+"""The audit sink: lines are gathered on the event loop and written by a thread."""
+
+import asyncio
+import logging
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from reach_sidecar import limits
+
+log = logging.getLogger("reach")
+GATHER_SECONDS = 0.1
+COMMIT_SECONDS = 2.0
+BACKLOG_BYTES = 16 * limits.MIB
+
+
+class FileJournal:
+    """A sink that is blocked or full never stalls traffic: past the backlog, lines are dropped and counted."""
+
+    def __init__(self, path: Path | None) -> None:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        self._fd = os.open(path, flags, 0o600) if path else os.dup(sys.stdout.fileno())
+        self._thread = ThreadPoolExecutor(1, "journal")
+        self._loop = asyncio.get_running_loop()
+        self._lines: list[bytes] = []
+        self._size = 0
+        self._waiting: list[asyncio.Future[bool]] = []
+        self._busy = self._timed = self._failing = False
+        self.dropped = 0
+
+    def write(self, line: bytes) -> None:
+        if self._size > BACKLOG_BYTES:
+            self.dropped += 1
+            return
+        self._lines.append(line)
+        self._size += len(line)
+        if not self._timed:
+            self._timed = True
+            self._loop.call_later(GATHER_SECONDS, self._tick)
+
+    async def commit(self, line: bytes) -> bool:
+        if self._size > BACKLOG_BYTES:
+            return False
+        self.write(line)
+        self._waiting.append(done := self._loop.create_future())
+        self._flush()
+        try:
+            async with asyncio.timeout(COMMIT_SECONDS):
+                return bool(await done)
+        except TimeoutError:
+            return False
+
+    def _tick(self) -> None:
+        self._timed = False
+        self._flush()
+
+    def _flush(self) -> None:
+        if not self._busy and self._lines:
+            self._busy = True
+            self._thread.submit(self._write_out, self._lines, self._waiting)
+            self._lines, self._waiting, self._size = [], [], 0
+
+    def _write_out(self, lines: list[bytes], waiting: list[asyncio.Future[bool]]) -> None:
+        # A failed write may have left half a line, which must not spoil the next one.
+        data, error = memoryview(b"\n" * self._failing + b"".join(lines)), None
+        try:
+            while data:
+                data = data[os.write(self._fd, data) :]
+        except OSError as caught:
+            error = caught
+        self._loop.call_soon_threadsafe(self._written, len(lines), waiting, error)
+
+    def _written(self, count: int, waiting: list[asyncio.Future[bool]], error: OSError | None) -> None:
+        if error:
+            self.dropped += count
+            if not self._failing:
+                log.error("cannot write the audit (%s): declared writes are refused until this is mended", error)
+        self._busy, self._failing = False, error is not None
+        for done in waiting:
+            if not done.done():
+                done.set_result(error is None)
+        if self._waiting or not self._timed:
+            self._flush()
+
+    async def close(self) -> None:
+        if await self.commit(b""):
+            os.close(self._fd)
+        self._thread.shutdown(wait=False)

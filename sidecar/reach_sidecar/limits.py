@@ -1,0 +1,20 @@
+"""The stated limits, and the two errors for input that cannot be inspected."""
+
+MIB = 1 << 20
+BODY_BYTES = 32 * MIB
+HEADER_BYTES = 64 * 1024
+HEADER_COUNT = 256
+NESTING = 128
+SCHEMA_BYTES = MIB
+POLICY_BYTES = 16 * MIB
+POLICY_VALUES = 1_000_000
+ROUNDS = 8
+
+
+class Unreadable(ValueError):
+    """Input that we cannot be sure of reading as its receiver would. The message holds none of its values."""
+
+
+class TooLarge(Unreadable):
+    def __init__(self, what: str, limit: int = BODY_BYTES) -> None:
+        super().__init__(f"{what} is over the limit of {limit // MIB} MiB")

@@ -1,0 +1,112 @@
+"""An HTTP request on its way out, and the result that comes back."""
+
+import asyncio
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, Self
+from urllib.parse import urlsplit
+
+from multidict import CIMultiDict
+
+from reach_sidecar import limits
+from reach_sidecar.refusals import CODES, Refusal
+
+Headers = CIMultiDict[str]
+Delivery = Literal["not_sent", "answered", "unknown"]
+
+
+class Broken(Exception):
+    """A body ended before it was whole."""
+
+
+class Stream(Protocol):
+    async def read(self) -> bytes:
+        """The next bytes, or none at the end. Raises `Broken`."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Request:
+    """`target` is the path and query as they go on the wire. A body that is a stream can be sent only once."""
+
+    method: str
+    origin: str
+    target: str
+    headers: Headers = field(default_factory=CIMultiDict)
+    body: bytes | Stream = b""
+    # True only if the URL lies under the route's upstream however a server reads it. Secrets go nowhere else.
+    within_route: bool = True
+    # Text to blank wherever it shows in the reply, and the TLS context that holds a client certificate.
+    secrets: tuple[str, ...] = ()
+    tls: ssl.SSLContext | None = None
+
+    @classmethod
+    def to(cls, method: str, url: str, headers: Mapping[str, str] | None = None, body: bytes = b"") -> Self:
+        parts = urlsplit(url)
+        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        return cls(method, f"{parts.scheme}://{parts.netloc}", target, CIMultiDict(headers or {}), body)
+
+
+@dataclass(slots=True)
+class Result:
+    """What became of a call. `delivery` says whether the request may have reached the server.
+
+    The body is `body`, followed by `rest` while more is to come.
+    """
+
+    delivery: Delivery = "answered"
+    status: int = 200
+    headers: Headers = field(default_factory=CIMultiDict)
+    body: bytes = b""
+    rest: Stream | None = None
+    reason: str | None = None
+    # Set when we made or replayed the result: the plugin that did, and its `Reach-Code`.
+    plugin: str | None = None
+    code: str | None = None
+    refusal: Refusal | None = None
+    # What an answer means. `failed`: any error. `refused`: nothing was done. `retryable`: the server is in trouble.
+    failed: bool = False
+    refused: bool = False
+    retryable: bool = False
+    # A write that outlasted its timeout stays open; this is how it ends.
+    later: "asyncio.Future[Result] | None" = None
+
+    @classmethod
+    def refusing(
+        cls, refusal: Refusal, plugin: str | None = None, delivery: Delivery = "not_sent", *, retryable: bool = False
+    ) -> Self:
+        status = CODES[refusal.code].status
+        return cls(
+            delivery, status, plugin=plugin, code=refusal.code, refusal=refusal, failed=True, retryable=retryable
+        )
+
+    @property
+    def is_event_stream(self) -> bool:
+        return "text/event-stream" in self.headers.get("Content-Type", "").lower()
+
+    async def read(self, limit: int = limits.BODY_BYTES) -> bool:
+        """Wait for the rest of the body, and say whether all of it is now in `body`. Raises `Broken`."""
+        if self.rest is None:
+            return True
+        parts, size = [self.body], len(self.body)
+        try:
+            while size <= limit:
+                if not (chunk := await self.rest.read()):
+                    self.close()
+                    return True
+                parts.append(chunk)
+                size += len(chunk)
+            return False
+        except asyncio.CancelledError:
+            self.close()
+            raise
+        finally:
+            self.body = b"".join(parts)
+
+    def close(self) -> None:
+        """Let go of a body that will not be read."""
+        if self.rest is not None:
+            self.rest.close()
+            self.rest = None

@@ -1,0 +1,1 @@
+"""Sockets, TLS and HTTP. Nothing here knows of policies, tools or models."""

@@ -1,0 +1,139 @@
+"""A policy in force. It never changes: a reload makes a new one, and a request keeps the one it began with."""
+
+import re
+import ssl
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fnmatch import translate
+from functools import cached_property
+from typing import Any, Literal
+
+from reach_sidecar.chain import Binding, Chain
+from reach_sidecar.declared import Route, Tool
+from reach_sidecar.policy.layers import Layer
+from reach_sidecar.policy.spec import IdentitySpec, OutcomeSpec, RouteSpec, ToolSpec
+from reach_sidecar.protocols.urls import Origin, Segments
+from reach_sidecar.refusals import Wording
+from reach_sidecar.secrets import Secret
+from reach_sidecar.services import Services
+
+
+def is_glob(name: str) -> bool:
+    return any(char in name for char in "*?[")
+
+
+@dataclass(eq=False)
+class ToolEntry:
+    tool: Tool
+    spec: ToolSpec
+    layer: Layer
+
+
+class Names:
+    """Tools by name. An exact name wins, then the first glob in the file."""
+
+    def __init__(self, entries: Iterable[tuple[str, ToolEntry]] = ()) -> None:
+        entries = list(entries)
+        self._exact = {name: entry for name, entry in entries if not is_glob(name)}
+        self._globs = [(re.compile(translate(name)).match, entry) for name, entry in entries if is_glob(name)]
+
+    def get(self, name: str) -> ToolEntry | None:
+        return self._exact.get(name) or next((entry for matches, entry in self._globs if matches(name)), None)
+
+
+@dataclass(eq=False)
+class Place:
+    """A route and a tool together, or a route alone for what matches no tool."""
+
+    route: "RouteEntry"
+    entry: ToolEntry | None
+    bindings: list[Binding]
+    shadow: bool
+    timeout: float | None
+    outcome: OutcomeSpec | None
+    refusal_status: int | None
+    # Plugins that are on only for some of this route's tools.
+    for_tools: list[Binding] = field(default_factory=list)
+    _chain: Chain | None = None
+
+    def chain(self, services: Services) -> Chain:
+        if self._chain is None:
+            self._chain = Chain(self.bindings, self.route.route, self.tool, services, self.for_tools)
+        return self._chain
+
+    @property
+    def tool(self) -> Tool | None:
+        return self.entry.tool if self.entry else None
+
+    @property
+    def line(self) -> int:
+        return (self.entry or self.route).layer.node.line
+
+    @cached_property
+    def view(self) -> tuple[Tool | None, dict[type, Any]]:
+        """What `Turn.lookup` gives for this tool."""
+        return self.tool, {b.plugin.settings: b.settings for b in self.bindings}
+
+
+@dataclass(eq=False)
+class RouteEntry:
+    route: Route
+    spec: RouteSpec
+    layer: Layer
+    tls: ssl.SSLContext | None
+    proxy: Secret | None
+    identity: IdentitySpec | None
+    places: dict[ToolEntry | None, Place] = field(default_factory=dict)
+    # HTTP tools by method and number of segments (None for any), and MCP tools by the server's name for them.
+    endpoints: dict[tuple[str, int | None], list[ToolEntry]] = field(default_factory=dict)
+    mcp_tools: Names = field(default_factory=Names)
+    # Which requests that match no tool are refused.
+    denies: Literal["none", "writes", "all"] = "none"
+
+    def is_strict(self, services: Services) -> bool:
+        own, *of_tools = self.places.values()
+        return (
+            own.chain(services).strict
+            or any(not place.shadow for place in of_tools)
+            or (self.denies != "none" and not own.shadow)
+        )
+
+
+class Ambiguous(Exception):
+    """A request that servers would read in different ways, under different rules."""
+
+
+@dataclass(eq=False)
+class Policy:
+    routes: dict[str, RouteEntry]
+    tools: dict[str, ToolEntry]
+    # Stands in for a route when traffic or an event has none.
+    elsewhere: RouteEntry
+    wording: Wording
+    denies_unmatched: bool
+
+    def __post_init__(self) -> None:
+        self.names = Names(self.tools.items())
+        self.has_mcp = any(route.route.kind == "mcp" for route in self.routes.values())
+        self.by_origin: dict[Origin, list[RouteEntry]] = {}
+        for route in sorted(self.routes.values(), key=lambda route: -len(route.spec.upstream.segments)):
+            self.by_origin.setdefault(route.spec.upstream.origin, []).append(route)
+
+    def route_for(
+        self, origin: Origin, readings: list[Segments], named: RouteEntry | None
+    ) -> tuple[RouteEntry | None, list[Segments]]:
+        """The route with the longest prefix, and the readings that lie under it. `named` wins a tie."""
+        found: RouteEntry | None = None
+        inside = []
+        for segments in readings:
+            for route in self.by_origin.get(origin, ()):
+                prefix = route.spec.upstream.segments
+                if prefix and prefix != tuple([part.lower() for part in segments[: len(prefix)]]):
+                    continue
+                route = named if named and named.spec.upstream.segments == prefix else route
+                if found not in (None, route):
+                    raise Ambiguous(f"the path can be read as belonging to route {route.route.name} or to another")
+                found = route
+                inside.append(segments)
+                break
+        return found, inside

@@ -1,0 +1,203 @@
+"""Reads a policy file, checks it whole, and compiles it."""
+
+import ssl
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from reach_sidecar import limits
+from reach_sidecar.catalogue import Catalogue
+from reach_sidecar.declared import Route, Tool
+from reach_sidecar.policy import source
+from reach_sidecar.policy.compiled import Names, Place, Policy, RouteEntry, ToolEntry, is_glob
+from reach_sidecar.policy.layers import Layer, bind, mode_of, read_layer
+from reach_sidecar.policy.source import Fault, Node, PolicyError
+from reach_sidecar.policy.spec import PolicySpec, RouteSpec, ToolSpec, Upstream
+from reach_sidecar.policy.typed import BAD, Converter, fields_of, suggest
+from reach_sidecar.protocols.dialect import mapping
+from reach_sidecar.refusals import CODES, Wording
+from reach_sidecar.settings import Section
+
+BUILT_IN = Path(__file__).with_name("default.yaml")
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.POLICY_BYTES + 1)
+    except OSError as error:
+        raise PolicyError(str(path), [Fault(1, f"cannot be read: {error.strerror}")]) from None
+    if len(data) > limits.POLICY_BYTES:
+        raise PolicyError(str(path), [Fault(1, str(limits.TooLarge("the policy", limits.POLICY_BYTES)))])
+    return data
+
+
+def load(data: bytes, path: Path, catalogue: Catalogue) -> Policy:
+    """Raises PolicyError with every fault that was found."""
+    faults: list[Fault] = []
+    root = source.read(data, faults)
+    policy = root and _Compiler(path.parent, catalogue, Converter(faults)).compile(root)
+    if faults or not policy:
+        raise PolicyError(str(path), faults)
+    return policy
+
+
+class _Compiler:
+    def __init__(self, folder: Path, catalogue: Catalogue, converter: Converter) -> None:
+        self._folder, self._catalogue, self._converter = folder, catalogue, converter
+        self._fault = converter.fault
+        self._routes: dict[str, RouteEntry] = {}
+        self._tools: dict[str, ToolEntry] = {}
+
+    def _section(self, node: Node, section: type[Section], name: str, **stand_ins: Any) -> Any:
+        """A section with its faulty fields left out, so that the rest of it is still checked."""
+        values = self._converter.fields(node, section, name)
+        if values is BAD or (built := self._converter.build(node, section, values, name)) is not BAD:
+            return None if values is BAD else built
+        sound = stand_ins | {key: value for key, value in values.items() if value is not BAD}
+        whole = all(field.name in sound for field in fields_of(section).values() if field.required)
+        return section(**sound) if whole else None
+
+    def compile(self, root: Node) -> Policy | None:
+        if not isinstance(root.value, dict):
+            self._fault(root, "a policy is a mapping that begins with `version: 1`")
+            return None
+        # Keys that begin with x- are a home for anchors.
+        root = Node({key: node for key, node in root.value.items() if not key.startswith("x-")}, root.line)
+        self._spec: PolicySpec = self._section(root, PolicySpec, "the policy", version=1)
+        self._layer = read_layer(root, self._spec, self._catalogue, self._converter)
+        for code in self._spec.say.keys() - CODES.keys():
+            self._fault(root.value["say"].value[code], f"{code} is not a refusal code; {suggest(code, CODES)}")
+        for node in self._spec.routes:
+            self._add_route(node)
+        for name, node in self._spec.tools.items():
+            self._add_tool(name, node)
+        nowhere = RouteSpec(name="", upstream=_NOWHERE)
+        elsewhere = RouteEntry(Route(""), nowhere, Layer(root, None, {}), None, self._spec.proxy, self._spec.identity)
+        self._declared = {name: entry.tool for name, entry in self._tools.items()}
+        self._check(self._layer, self._place(elsewhere, None), None)
+        for route in self._routes.values():
+            self._fill(route)
+        for entry in self._tools.values():
+            if entry.tool.route is None:
+                self._check(entry.layer, self._place(elsewhere, entry), None)
+        wording = Wording(self._spec.language, self._spec.say)
+        return Policy(self._routes, self._tools, elsewhere, wording, self._spec.unmatched == "deny")
+
+    def _add_route(self, node: Node) -> None:
+        spec: RouteSpec | None = self._section(node, RouteSpec, "a route", upstream=_NOWHERE)
+        if spec is None:
+            return
+        if first := self._routes.get(spec.name):
+            self._fault(node, f"route {spec.name} is already declared on line {first.layer.node.line}; rename one")
+        tls = None
+        if spec.ca_file:
+            try:
+                tls = ssl.create_default_context(cafile=self._folder / spec.ca_file)
+            except OSError as error:
+                cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+                self._fault(node.value["ca_file"], f"cannot use {spec.ca_file}: {cause}; give the CA's PEM file")
+        upstream = spec.upstream.base + spec.upstream.prefix
+        ca_file = str(self._folder / spec.ca_file) if spec.ca_file else None
+        route = Route(spec.name, spec.kind, upstream, spec.honours_idempotency_key, ca_file)
+        layer = read_layer(node, spec, self._catalogue, self._converter)
+        proxy, identity = spec.proxy or self._spec.proxy, spec.identity or self._spec.identity
+        self._routes[spec.name] = RouteEntry(route, spec, layer, tls, proxy, identity)
+
+    def _add_tool(self, name: str, node: Node) -> None:
+        spec: ToolSpec | None = self._section(node, ToolSpec, f"tool {name}")
+        if spec is None:
+            return
+        given, route = node.value or {}, self._routes.get(spec.route or "")
+        if spec.route and not route:
+            self._fault(given["route"], f"no route is called {spec.route}; {suggest(spec.route, self._routes)}")
+        elif "route" not in given:
+            for key in given.keys() & {"http", "mcp", "match", "link", "outcome", "sla", "timeout", "refusal_status"}:
+                self._fault(given[key], f"{key} is for a tool that runs over a route; add route: to tool {name}")
+        elif route and route.route.kind == "mcp":
+            for key in given.keys() & {"http", "match", "link"}:
+                self._fault(given[key], f"{spec.route} is an MCP route, whose tools go by name; remove {key}")
+        elif route and "http" not in given:
+            self._fault(node, f"tool {name} needs http: with its method and path, as in `http: GET /orders/{{id}}`")
+        elif route and (spec.mcp or is_glob(name)):
+            self._fault(node, f"an HTTP request is one tool's; give {name} an exact name, and no mcp: key")
+        if not isinstance(spec.parameters, dict | bool | None):
+            self._fault(given["parameters"], "parameters must be a JSON Schema, as in {type: object, properties: {}}")
+        effect = spec.effect or (spec.http and ("read" if spec.http.method in ("GET", "HEAD") else "write"))
+        effect = effect or ("write" if spec.risk else None)
+        names = {
+            *(spec.http.names if spec.http else ()),
+            *spec.link,
+            *mapping(mapping(spec.parameters).get("properties")),
+        }
+        tool = Tool(name, spec.route, effect, spec.risk, spec.description, spec.parameters, frozenset(names))
+        self._tools[name] = ToolEntry(tool, spec, read_layer(node, spec, self._catalogue, self._converter))
+
+    def _fill(self, route: RouteEntry) -> None:
+        self._check(route.layer, self._place(route, None), route.route)
+        own = [entry for entry in self._tools.values() if entry.tool.route == route.route.name]
+        routeless = [entry for entry in self._tools.values() if entry.tool.route is None]
+        # A model route sees every tool's calls. An MCP server may be where a tool with no route really runs.
+        seen = {"llm": list(self._tools.values()), "mcp": own + routeless, "http": own}[route.route.kind]
+        for entry in seen:
+            self._place(route, entry)
+        # One binding stands for each such plugin: one that is enforced, if there is any.
+        of_tools = sorted(
+            (b for entry in seen for b in route.places[entry].bindings), key=lambda b: b.settings.mode == "enforce"
+        )
+        on_for_all = {binding.plugin for binding in route.places[None].bindings}
+        route.places[None].for_tools = list({b.plugin: b for b in of_tools if b.plugin not in on_for_all}.values())
+        for entry in own:
+            self._check(entry.layer, route.places[entry], route.route)
+        if route.route.kind == "mcp":
+            route.mcp_tools = Names([(entry.spec.mcp or entry.tool.name, entry) for entry in seen])
+        self._index_endpoints(route, own)
+        if route.spec.undeclared == "deny":
+            route.denies = "all"
+        elif route.spec.undeclared is None and own and any(b.plugin.grants for b in route.places[None].bindings):
+            route.denies = "writes"
+
+    def _index_endpoints(self, route: RouteEntry, own: list[ToolEntry]) -> None:
+        taken: dict[tuple[str, str], ToolEntry] = {}
+        served = [(entry.spec.http, entry) for entry in own if entry.spec.http]
+        for endpoint, entry in sorted(served, key=lambda pair: (pair[0].generality, pair[1].spec.match is None)):
+            route.endpoints.setdefault((endpoint.method, endpoint.length), []).append(entry)
+            key = (endpoint.method, endpoint.pattern.pattern.lower())
+            if "match" not in entry.layer.node.value and (first := taken.setdefault(key, entry)) is not entry:
+                message = f"tool {first.tool.name} has the same method and path; tell them apart with match:"
+                self._fault(entry.layer.node.value["http"], message)
+
+    def _place(self, route: RouteEntry, entry: ToolEntry | None) -> Place:
+        layers = [self._layer, route.layer]
+        if entry:
+            home = self._routes.get(entry.tool.route or "", route)
+            if home is not route:
+                # A model's call is judged under its tool's own route too, and is in shadow if either route is.
+                mode = home.layer.mode or (self._layer.mode if route.layer.mode else None)
+                layers.append(replace(home.layer, mode="shadow" if mode and mode_of(layers) == "shadow" else mode))
+            layers.append(entry.layer)
+        tool = entry.tool if entry else None
+        bindings = [bind(plugin, layers, route.route, tool, self._converter) for plugin in self._catalogue.values()]
+        levels = [entry.spec, route.spec] if entry else [route.spec]
+        route.places[entry] = place = Place(
+            route,
+            entry,
+            [binding for binding in bindings if binding],
+            mode_of(layers) == "shadow",
+            next((level.time_limit for level in levels if level.time_limit), None),
+            next((level.outcome for level in levels if level.outcome), None),
+            next((level.refusal_status for level in levels if level.refusal_status), None),
+        )
+        return place
+
+    def _check(self, layer: Layer, place: Place, route: Route | None) -> None:
+        """Let each plugin check a tool that it is on for, and any other level that names it."""
+        tool = place.tool
+        for binding in place.bindings:
+            plugin, mention = binding.plugin, layer.mentions.get(binding.plugin.name)
+            arguments = {"route": route, "tool": tool, "tools": self._declared, "settings": binding.settings}
+            if (mention or tool) and (fault := plugin.ask("check", named=mention is not None, **arguments)):
+                self._fault(mention.node if mention else layer.node, f"{plugin.name}: {fault}")
+
+
+_NOWHERE = Upstream.parse("http://nowhere.invalid")

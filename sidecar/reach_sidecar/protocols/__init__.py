@@ -1,0 +1,1 @@
+"""Bytes to neutral types and back. Nothing here does I/O."""

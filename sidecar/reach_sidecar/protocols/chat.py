@@ -1,0 +1,151 @@
+"""OpenAI Chat Completions, and the many servers that follow it loosely."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from reach_sidecar import jsontext
+from reach_sidecar.events import new_id
+from reach_sidecar.protocols import dialect
+from reach_sidecar.protocols.dialect import NOTHING, Json, argument_text, count, mapping, objects, string
+from reach_sidecar.turns import Message, Proposal, ToolSpec, Usage, text_of
+
+_ROLES: dict[str, Any] = {"user": "user", "assistant": "assistant", "tool": "tool", "function": "tool"}
+CALL_KEYS = ("tool_calls", "function_call")
+
+
+class _Message(msgspec.Struct, gc=False):
+    role: str = ""
+    content: Raw = NOTHING
+    tool_calls: Any = None
+    function_call: Any = None
+    tool_call_id: Any = ""
+
+
+class _Request(msgspec.Struct):
+    messages: list[_Message]
+    model: Any = ""
+    stream: Any = False
+    tools: Raw = NOTHING
+    functions: Raw = NOTHING
+
+
+_decode = msgspec.json.Decoder(_Request).decode
+
+
+def _calls_in(tool_calls: Any, function_call: Any) -> list[Json]:
+    """Each call as `tool_calls` writes it. The one call of the older form has no id."""
+    calls = objects(tool_calls)
+    return [*calls, {"function": function_call}] if function_call and isinstance(function_call, dict) else calls
+
+
+def _proposal(call: Json) -> Proposal:
+    if (custom := mapping(call.get("custom"))) and not call.get("function"):
+        return Proposal(string(call.get("id")), string(custom.get("name")), string(custom.get("input")), True)
+    function = mapping(call.get("function"))
+    return Proposal(string(call.get("id")), string(function.get("name")), argument_text(function.get("arguments")))
+
+
+class ChatRequest(dialect.ModelRequest):
+    dialect = "chat"
+
+    def _read(self, body: bytes) -> None:
+        request = _decode(body)
+        self.model, self.streamed = string(request.model), bool(request.stream)
+        self.tools = self._toolset(request.tools if len(request.tools) > 4 else request.functions)
+        self.messages = messages = []
+        for at, item in enumerate(request.messages):
+            message = Message(_ROLES.get(item.role, "system"), item.content, at, at + 1)
+            if item.tool_calls or item.function_call:
+                message.calls = [_proposal(call) for call in _calls_in(item.tool_calls, item.function_call)]
+            elif message.role == "tool":
+                message.call_id = string(item.tool_call_id)
+            messages.append(message)
+
+    def specs(self, tools: list[Json]) -> Iterator[ToolSpec]:
+        for tool in tools:
+            if (entry := mapping(tool.get("function") or tool.get("custom") or tool)).get("name"):
+                yield dialect.spec_of(entry)
+
+    def tool_entry(self, spec: ToolSpec) -> Json:
+        return {"type": "function", "function": msgspec.structs.asdict(spec)}
+
+    def amend(self, item: Json, call_id: str | None, text: str, append: bool) -> None:
+        item["content"] = dialect.with_text(item.get("content"), text, append)
+
+    def read_reply(self, document: Json) -> "ChatReply":
+        return ChatReply(document)
+
+    def invent(self, text: str, call: Proposal | None) -> "ChatReply":
+        message: Json = {"role": "assistant", "content": text or None}
+        if call:
+            function = {"name": call.name, "arguments": call.arguments}
+            message["tool_calls"] = [{"id": call.id, "type": "function", "function": function}]
+        choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if call else "stop"}
+        usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
+        head = {"id": f"chatcmpl-reach{new_id()}", "object": "chat.completion", "created": int(time.time())}
+        return ChatReply(head | {"model": self.model, "choices": [choice], "usage": usage})
+
+
+class ChatReply(dialect.Reply):
+    # The text that took the place of the calls, if any did.
+    ending = ""
+
+    def _read_calls(self) -> list[Proposal]:
+        self.choices = objects(self.document.get("choices"))
+        self._message = mapping(self.choices[0].get("message")) if self.choices else {}
+        self._entries = [call for choice in self.choices for call in _calls_of(choice)]
+        return [_proposal(call) for call in self._entries]
+
+    @property
+    def continuable(self) -> bool:
+        return len(self.choices) == 1
+
+    def text(self) -> str:
+        return text_of(self._message.get("content"))
+
+    def usage(self) -> Usage:
+        usage = mapping(self.document.get("usage"))
+        cached = mapping(usage.get("prompt_tokens_details")).get("cached_tokens")
+        return Usage(count(usage.get("prompt_tokens")), count(usage.get("completion_tokens")), count(cached))
+
+    def as_history(self) -> list[Json]:
+        # Strict servers refuse the empty fields, and the `index`, that they themselves wrote.
+        message = {key: value for key, value in dialect.opened(self._message).items() if value not in (None, [])}
+        for at, call in enumerate(_calls_in(message.get("tool_calls"), message.get("function_call"))):
+            call.pop("index", None)
+            call["id"] = call.get("id") or f"call_{at}"
+            if function := mapping(call.get("function")):
+                call.setdefault("type", "function")
+                function["arguments"] = dialect.sendable(argument_text(function.get("arguments")))
+        return [{"role": "assistant", "content": None if self.calls else ""} | message]
+
+    def results(self, answers: Sequence[tuple[str, bool]]) -> list[Json]:
+        if self._message.get("function_call") and not self._message.get("tool_calls"):
+            return [{"role": "function", "name": self.calls[0].name, "content": answers[0][0]}]
+        return [
+            {"role": "tool", "tool_call_id": call.id or f"call_{at}", "content": answers[at][0]}
+            for at, call in enumerate(self.calls)
+        ]
+
+    def _set_arguments(self, index: int, arguments: Any) -> None:
+        if self.calls[index].freeform:
+            self._entries[index]["custom"]["input"] = jsontext.as_text(arguments)
+        else:
+            self._entries[index]["function"]["arguments"] = jsontext.dumps(arguments).decode()
+
+    def _replace_calls(self, text: str) -> None:
+        self.ending = text
+        for choice in self.choices:
+            if _calls_of(choice):
+                message = {key: value for key, value in choice["message"].items() if key not in CALL_KEYS}
+                message["content"] = dialect.with_text(message.get("content"), text, append=True)
+                choice |= {"message": message, "finish_reason": "stop"}
+
+
+def _calls_of(choice: Json) -> list[Json]:
+    message = mapping(choice.get("message"))
+    return _calls_in(message.get("tool_calls"), message.get("function_call"))

@@ -1,0 +1,90 @@
+"""Queries, forms and multipart bodies as nested values, and back."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from email.parser import BytesParser
+from email.policy import HTTP
+from typing import Any
+from urllib.parse import parse_qsl, quote, urlencode
+
+from reach_sidecar import jsontext, limits
+from reach_sidecar.limits import Unreadable
+
+MAX_FIELDS = 10_000
+_NESTED = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\])+)")
+
+
+def read_form(text: str, charset: str = "utf-8") -> dict[str, Any]:
+    try:
+        pairs = parse_qsl(text, True, encoding=charset, errors="surrogateescape", max_num_fields=MAX_FIELDS)
+    except ValueError:
+        raise Unreadable(f"it has more than {MAX_FIELDS} fields") from None
+    return _nest(pairs)
+
+
+def read_multipart(content_type: str, body: bytes) -> dict[str, Any]:
+    """A file stands as its name, size and hash."""
+    head = b"Content-Type: %b\r\n\r\n" % content_type.encode(errors="surrogateescape")
+    if len(re.findall(rb"(?im)^content-disposition", body)) > MAX_FIELDS:
+        raise Unreadable(f"it has more than {MAX_FIELDS} fields")
+    message = BytesParser(policy=HTTP).parsebytes(head + body)
+    if message.defects or not message.is_multipart():
+        raise Unreadable("it is not valid multipart data")
+    pairs: list[tuple[str, Any]] = []
+    for part in message.iter_parts():
+        name, data = part.get_param("name", header="Content-Disposition"), part.get_payload(decode=True)
+        if not isinstance(name, str) or not isinstance(data, bytes):
+            raise Unreadable("a multipart field has no plain name, or has parts of its own")
+        if (filename := part.get_filename()) is None:
+            pairs.append((name, data.decode(errors="surrogateescape")))
+        else:
+            pairs.append((name, {"filename": filename, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}))
+    return _nest(pairs)
+
+
+def _nest(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """`a[b]=1` is an object; `a[]=1`, `a[0]=1` and a repeated `a` are lists."""
+    root: dict[str, Any] = {}
+    nested = False
+    for key, value in pairs:
+        match = _NESTED.fullmatch(key) if key.endswith("]") else None
+        *parents, last = [match[1], *match[2][1:-1].split("][")] if match else [key]
+        if len(parents) > limits.NESTING:
+            raise Unreadable(f"it is nested more than {limits.NESTING} deep")
+        node = root
+        for step in parents:
+            nested, node = True, node.setdefault(step or str(len(node)), {})
+            if not isinstance(node, dict):
+                raise Unreadable("a field is given both as a value and as an object")
+        last = last or (str(len(node)) if parents else "")
+        if last not in node:
+            node[last] = value
+        elif isinstance(node[last], list):
+            node[last].append(value)
+        else:
+            node[last] = [node[last], value]
+    return {key: _with_lists(value) for key, value in root.items()} if nested else root
+
+
+def _with_lists(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    node = {key: _with_lists(value) for key, value in node.items()}
+    return [node[str(at)] for at in range(len(node))] if all(str(at) in node for at in range(len(node))) else node
+
+
+def write_form(values: dict[str, Any]) -> str:
+    pairs = [pair for key, value in values.items() for pair in _flatten(key, value, top=True)]
+    return urlencode(pairs, quote_via=quote, errors="surrogateescape")
+
+
+def _flatten(key: str, value: Any, top: bool = False) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flatten(f"{key}[{name}]", item)
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            yield from _flatten(key if top and not isinstance(item, dict | list) else f"{key}[{at}]", item)
+    elif value is not None:
+        yield key, jsontext.as_text(value)

@@ -1,0 +1,185 @@
+"""An HTTP request as a tool call: path parameters, query and body are its arguments."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+from urllib.parse import quote
+
+from reach_sidecar import jsontext
+from reach_sidecar.fields import MISSING, FieldPath
+from reach_sidecar.limits import TooLarge, Unreadable
+from reach_sidecar.messages import Headers, Request
+from reach_sidecar.protocols import encodings, forms
+from reach_sidecar.protocols.urls import Endpoint
+
+_OVERRIDES = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
+_BODILESS = ("GET", "HEAD", "DELETE")
+
+
+class Location(FieldPath):
+    """Where an argument sits in a request: `path.id`, `query.q`, `body.variables.id` or `headers.x-order`."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = super().parse(text.lower() if text.startswith("headers.") else text)
+        if found.steps[0] not in ("path", "query", "body", "headers"):
+            raise ValueError(f"begin with path., query., body. or headers., as in body.{text}")
+        return found
+
+
+# For each argument that the tool moves or renames, where it is. None for one that is not sent at all.
+Links = Mapping[str, Location | None]
+
+
+def methods_of(request: Request) -> list[str]:
+    """The request's method, and any other that a framework would take it for."""
+    methods = [request.method]
+    if request.method == "POST":
+        methods += [request.headers[name].strip().upper() for name in _OVERRIDES if name in request.headers]
+        methods += [found.upper() for found in re.findall(r"[?&]_method=(\w+)", request.target)]
+    return [*methods, "GET"] if request.method == "HEAD" else methods
+
+
+class Parts:
+    """What a request says. `flaw` is set when we cannot be sure that the server reads it the same way."""
+
+    def __init__(self, request: Request) -> None:
+        assert isinstance(request.body, bytes)
+        self.request = request
+        self.path: dict[str, str] = {}
+        self.query: dict[str, Any] = {}
+        self.body: Any = None
+        self.form = False
+        self.flaw: str | None = None
+        self._opaque = request.body
+        try:
+            if query := request.target.partition("?")[2]:
+                self.query = forms.read_form(query)
+            if request.body:
+                self._opaque = encodings.decoded(request.headers, request.body)
+                self._read_body(self._opaque, request.headers.get("Content-Type", ""))
+            self._opaque = b""
+        except TooLarge:
+            raise
+        except Unreadable as error:
+            self.flaw = f"the request cannot be read: {error}"
+
+    def _read_body(self, body: bytes, content_type: str) -> None:
+        kind = content_type.partition(";")[0].strip().lower()
+        named = re.search(r"(?i)charset=\"?([\w-]+)", content_type)
+        charset = named[1] if named and named[1].lower() not in ("utf-8", "utf8") else "utf-8-sig"
+        if len(self.request.headers.getall("Content-Type", ())) > 1:
+            raise Unreadable("it has two Content-Type headers")
+        if kind == "multipart/form-data":
+            self.body, self.form = forms.read_multipart(content_type, body), True
+            return
+        try:
+            text = body.decode(charset)
+        except (LookupError, ValueError):
+            raise Unreadable("its body is not text in the charset that it names") from None
+        is_form = kind == "application/x-www-form-urlencoded"
+        # Many servers read JSON whatever the label says, and curl labels JSON as a form.
+        if "json" in kind or text.lstrip()[:1] in ("{", "["):
+            self.body = jsontext.load_arguments(text)
+            if is_form and re.search(r"&[^&\"]*=", text):
+                raise Unreadable("its body reads both as JSON and as a form")
+        elif is_form:
+            self.body, self.form = forms.read_form(text, charset.removesuffix("-sig")), True
+        else:
+            raise Unreadable("its body is neither JSON nor a form")
+
+    def whole(self) -> dict[str, Any]:
+        """Everything that the URL and body say, in one form however it was spelled."""
+        unread = hashlib.sha256(self._opaque).hexdigest() if self._opaque else None
+        if self.flaw and not self.query:
+            unread = f"{unread} {self.request.target.partition('?')[2]}"
+        return {"method": self.request.method, "path": self.path, "query": self.query, "body": self.body, "raw": unread}
+
+    def variables(self) -> dict[str, Any]:
+        """What `match:` and `link:` can see."""
+        headers = {name.lower(): value for name, value in self.request.headers.items()}
+        return {"path": self.path, "query": self.query, "body": self.body, "headers": headers}
+
+    def arguments(self, links: Links) -> tuple[dict[str, Any], frozenset[str]]:
+        """The arguments, and the names of those that came as text."""
+        if not (self.path or self.query or self.body is not None or links):
+            return {}, frozenset()
+        places = self.variables() if links else {"path": self.path, "query": self.query, "body": self.body}
+        moved = {name: (place, place.get(places)) for name, place in links.items() if place}
+        for place, _ in moved.values():
+            places = FieldPath("", place.steps[:2]).put(places, MISSING)
+        body = places.get("body")
+        found = dict(body) if isinstance(body, dict) else {} if body is None else {"body": body}
+        textual = set(found) if self.form else set()
+        for name, value in [*places.get("query", {}).items(), *places.get("path", {}).items()]:
+            if name not in found:
+                found[name] = value
+                textual.add(name)
+            elif jsontext.as_text(found[name]) != jsontext.as_text(value):
+                self.flaw = "an argument is given twice, with different values, in the path, the query or the body"
+        for name, (place, value) in moved.items():
+            if value is not MISSING:
+                found[name] = value
+                textual |= {name} if self.form or place.steps[0] != "body" else set()
+        return found, frozenset(textual)
+
+    def rewritten(self, endpoint: Endpoint, base: str, links: Links, arguments: Mapping[str, Any]) -> Request:
+        """The request with these arguments, each put where its old value was."""
+        request, old = self.request, self.arguments(links)[0]
+        before = places = self.variables()
+        for name in {*old, *arguments}:
+            new = arguments.get(name, MISSING)
+            if name in old and jsontext.dumps(old[name]) == (b"" if new is MISSING else jsontext.dumps(new)):
+                continue
+            spots = [FieldPath("", (part, name)) for part in ("path", "query", "body")]
+            spots = [link] if (link := links.get(name)) else [s for s in spots if s.get(places) is not MISSING]
+            for spot in spots:
+                in_text = new is not MISSING and (self.form or spot.steps[0] != "body")
+                places = spot.put(places, jsontext.map_leaves(new, jsontext.as_text) if in_text else new)
+            if not spots:
+                part = "body" if isinstance(self.body, dict) else "query"
+                places = places | {part: places[part] | {name: new}}
+        path, _, query = request.target.partition("?")
+        if places["path"] != before["path"]:
+            path = base + _fill(endpoint, places["path"])
+        if places["query"] != before["query"]:
+            query = forms.write_form(places["query"])
+        request = replace(request, target=f"{path}?{query}" if query else path)
+        if places["headers"] != before["headers"]:
+            request.headers = Headers(places["headers"])
+        if jsontext.dumps(places["body"]) == jsontext.dumps(before["body"]):
+            return request
+        if "multipart" in request.headers.get("Content-Type", "").lower():
+            raise Unreadable("a multipart body cannot be rewritten")
+        body = forms.write_form(places["body"]).encode() if self.form else jsontext.dumps(places["body"])
+        return replace(request, headers=encodings.for_new_body(request.headers), body=body)
+
+
+def _fill(endpoint: Endpoint, values: Mapping[str, Any]) -> str:
+    def segment(match: re.Match[str]) -> str:
+        text = jsontext.as_text(values.get(match[1], ""))
+        if any(part in ("", ".", "..") for part in (text.split("/") if match[2] else [text])):
+            raise Unreadable(f"{match[1]} is missing, or cannot stand in a path")
+        return quote(text, safe="/" if match[2] else "", errors="surrogatepass")
+
+    return re.sub(r"\{([^{}*]+)(\*?)\}", segment, endpoint.template)
+
+
+def build(endpoint: Endpoint, origin: str, base: str, links: Links, arguments: Mapping[str, Any]) -> Request:
+    """The request for a call that the sidecar itself makes."""
+    places: dict[str, Any] = {"path": {}, "query": {}, "headers": {}}
+    for name, value in arguments.items():
+        part = "path" if name in endpoint.names else "query" if endpoint.method in _BODILESS else "body"
+        if link := links.get(name, FieldPath("", (part, name))):
+            node = places
+            for step in link.steps[:-1]:
+                node = node.setdefault(str(step), {})
+            node[str(link.steps[-1])] = value
+    headers = Headers({name: jsontext.as_text(value) for name, value in places["headers"].items()})
+    query, body = forms.write_form(places["query"]), b""
+    if "body" in places:
+        headers["Content-Type"], body = "application/json", jsontext.dumps(places["body"])
+    target = base + _fill(endpoint, places["path"]) + (f"?{query}" if query else "")
+    return Request(endpoint.method, origin, target, headers, body)

@@ -1,0 +1,34 @@
+"""A refusal as HTTP."""
+
+import math
+import re
+from dataclasses import replace
+
+from reach_sidecar import jsontext
+from reach_sidecar.messages import Headers, Result
+from reach_sidecar.refusals import Wording
+
+REASON_CHARS = 200
+
+
+def refusal_reply(result: Result, audit_id: str, wording: Wording, status: int | None = None) -> Result:
+    refusal = result.refusal
+    assert refusal is not None
+    headers = Headers({"Content-Type": "application/json", "Reach-Code": refusal.code})
+    if refusal.retry_after is None:
+        headers["x-should-retry"] = "false"
+    else:
+        headers["Retry-After"] = str(max(1, math.ceil(refusal.retry_after)))
+    # Tool code often keeps the status line and drops the body.
+    summary = re.sub(r"[^ -~]+", "?", " ".join(f"{refusal.code}: {refusal.message[: 2 * REASON_CHARS]}".split()))
+    body = jsontext.dumps(wording.envelope(refusal, audit_id))
+    return replace(
+        result, status=status or result.status, reason=summary[:REASON_CHARS].strip(), headers=headers, body=body
+    )
+
+
+def on_the_wire(reply: Result) -> bytes:
+    """For a refused CONNECT, which aiohttp never sees."""
+    fields = [*reply.headers.items(), ("Content-Length", len(reply.body)), ("Connection", "close")]
+    head = "".join(f"{name}: {value}\r\n" for name, value in fields)
+    return f"HTTP/1.1 {reply.status} {reply.reason}\r\n{head}\r\n".encode() + reply.body

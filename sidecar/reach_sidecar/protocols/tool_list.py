@@ -1,0 +1,55 @@
+"""Edits to the tools of a model request. Order, cache marks and untouched entries stay as they are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from reach_sidecar.protocols.dialect import Draft, Item, Json, ModelRequest, mapping, objects, opened, string
+from reach_sidecar.turns import DescribeTool, DropTools, OfferTool, ToolEdit
+
+
+def _named(entry: Json) -> Json:
+    """The part of a tool, or of a choice of one, that holds its name: Chat Completions nests it."""
+    return mapping(entry.get("function") or entry.get("custom") or entry)
+
+
+def _name(entry: Json) -> str:
+    return string(_named(entry).get("name"))
+
+
+def edit_tools(request: ModelRequest, draft: Draft, edits: Sequence[ToolEdit]) -> None:
+    dropped = {name for edit in edits if isinstance(edit, DropTools) for name in edit.names}
+    described = {edit.name: edit.description for edit in edits if isinstance(edit, DescribeTool)}
+    key, choice_key = ("functions", "function_call") if draft.members("functions") else ("tools", "tool_choice")
+    tools: list[Item] = []
+    for raw in draft.members(key):
+        entry = opened(raw)
+        if (name := _name(entry)) in dropped:
+            if "cache_control" in entry and tools:
+                tools[-1] = opened(tools[-1]) | {"cache_control": entry["cache_control"]}
+        elif name in described:
+            _named(entry)["description"] = described[name]
+            tools.append(entry)
+        elif entry.get("type") == "namespace":
+            if kept := [tool for tool in objects(entry.get("tools")) if f"{name}.{_name(tool)}" not in dropped]:
+                tools.append(entry | {"tools": kept})
+        else:
+            tools.append(raw)
+    offered = [request.tool_entry(edit.tool) for edit in edits if isinstance(edit, OfferTool)]
+    tools += [_named(entry) for entry in offered] if key == "functions" else offered
+    draft.fields[key] = tools
+    if not tools:
+        # Providers refuse an empty list, and settings about tools without one.
+        for name in (key, choice_key, "parallel_tool_calls"):
+            draft.fields.pop(name, None)
+    elif dropped and isinstance(choice := draft.value(choice_key), dict):
+        draft.fields[choice_key] = _choice_without(choice, dropped, request.dialect == "anthropic")
+
+
+def _choice_without(choice: Json, dropped: set[str], as_object: bool) -> Any:
+    """A forced tool that is gone leaves the model free to answer in words, not forced into some other tool."""
+    allowed = mapping(choice.get("allowed_tools") or choice)
+    if "tools" in allowed:
+        allowed["tools"] = [tool for tool in objects(allowed["tools"]) if _name(tool) not in dropped]
+    if _name(choice) in dropped or allowed.get("tools") == []:
+        return {"type": "none"} if as_object else "none"
+    return choice

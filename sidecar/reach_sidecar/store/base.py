@@ -1,0 +1,172 @@
+"""What the back ends share: transactions run in the order given, and those that wait together commit together."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+log = logging.getLogger("reach")
+
+# The version of everything stored. Raise it, with a migration, when a stored shape changes incompatibly.
+FORMAT = 1
+TIMEOUT_SECONDS = 3.0
+MAX_WAITING = 10_000
+BATCH = 256
+
+# A value and its seconds to live, or None to delete.
+Writes = dict[str, tuple[bytes, float] | None]
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class StoreError(Exception):
+    """The store did not answer. The transaction may or may not have been committed."""
+
+
+@cache
+def _decoder(kind: Any) -> Callable[[bytes], Any]:
+    return msgspec.msgpack.Decoder(kind).decode
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    value: T = _decoder(kind)(data)  # type: ignore[arg-type]
+    return value
+
+
+class Rows:
+    """The store as one transaction sees it. Values are anything that msgspec can encode."""
+
+    def __init__(self, read: Callable[[str], bytes | None]) -> None:
+        self._read = read
+        self.writes: Writes = {}
+
+    def raw(self, key: str) -> bytes | None:
+        if key in self.writes:
+            written = self.writes[key]
+            return written[0] if written else None
+        return self._read(key)
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        data = self.raw(key)
+        return None if data is None else decode(data, kind)
+
+    def put(self, key: str, value: Any, ttl: float) -> None:
+        self.writes[key] = (_encode(value), ttl)
+
+    def delete(self, key: str) -> None:
+        self.writes[key] = None
+
+
+@dataclass(slots=True)
+class Job:
+    change: Callable[[Rows], Any]
+    keys: Sequence[str]
+    durable: bool
+    future: asyncio.Future[Any]
+    value: Any = None
+    error: Exception | None = None
+
+
+def run_jobs(jobs: Sequence[Job], read: Callable[[str], bytes | None]) -> Writes:
+    """Run each change on what the earlier ones left. One that raises leaves nothing behind."""
+    batch = Rows(read)
+    for job in jobs:
+        rows = Rows(batch.raw)
+        try:
+            job.value, job.error = job.change(rows), None
+        except StoreError:
+            raise
+        except Exception as error:
+            job.error = error
+        else:
+            batch.writes |= rows.writes
+    return batch.writes
+
+
+class Store(ABC):
+    # True if other sidecars change it too.
+    shared = False
+
+    def __init__(self) -> None:
+        self._queue: list[Job] = []
+        self._worker: asyncio.Task[None] | None = None
+        self.up = True
+
+    def update(
+        self, change: Callable[[Rows], T], keys: Sequence[str] = (), *, durable: bool = False
+    ) -> asyncio.Future[T]:
+        """Run `change` as a transaction, after all those asked for earlier, whether or not anyone awaits it.
+
+        `change` may run in another thread and more than once, so it must touch nothing but its rows.
+        `keys` are those it is likely to read, which saves round trips. `durable` also survives a power cut.
+        """
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        if len(self._queue) >= MAX_WAITING:
+            _fail(future, StoreError("too many transactions are waiting"))
+            return future
+        self._queue.append(Job(change, keys, durable, future))
+        if self._worker is None:
+            self._worker = asyncio.create_task(self._work())
+        return future
+
+    async def get(self, key: str, kind: type[T]) -> T | None:
+        return await self.update(lambda rows: rows.get(key, kind), [key])
+
+    async def peek(self, keys: Sequence[str], kind: type[T]) -> list[T | None]:
+        """Read what is committed, without waiting behind transactions."""
+        return [None if data is None else decode(data, kind) for data in await self._peek(keys)]
+
+    async def scan(self, prefix: str, kind: type[T], limit: int = 1000) -> list[T]:
+        """Values whose keys begin with `prefix`, in no order. For operators' lists, not for traffic."""
+        return [decode(data, kind) for data in await self._scan(prefix, limit)]
+
+    async def _work(self) -> None:
+        while self._queue:
+            jobs, self._queue = self._queue[:BATCH], self._queue[BATCH:]
+            try:
+                async with asyncio.timeout(TIMEOUT_SECONDS):
+                    await self._commit(jobs)
+            except Exception as error:
+                cause = str(error) or "it did not answer in time"
+                if self.up:
+                    log.error("the store is unavailable (%s): declared writes and confirmations are refused", cause)
+                # Those behind would only wait for the same failure.
+                jobs, self._queue, self.up = jobs + self._queue, [], False
+                for job in jobs:
+                    _fail(job.future, StoreError(cause))
+                continue
+            if not self.up:
+                self.up = True
+                log.info("the store is available again")
+            for job in jobs:
+                if job.error:
+                    _fail(job.future, job.error)
+                elif not job.future.done():
+                    job.future.set_result(job.value)
+        self._worker = None
+
+    async def close(self) -> None:
+        if self._worker:
+            await self._worker
+
+    @abstractmethod
+    async def _commit(self, jobs: Sequence[Job]) -> None:
+        """Call `run_jobs` and apply its writes atomically, with nothing it read having changed in between."""
+
+    @abstractmethod
+    async def _peek(self, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    @abstractmethod
+    async def _scan(self, prefix: str, limit: int) -> list[bytes]: ...
+
+
+def _fail(future: asyncio.Future[Any], error: Exception) -> None:
+    if not future.done():
+        future.set_exception(error)
+        if isinstance(error, StoreError):
+            future.exception()  # An outage is logged once, not again for each transaction that nobody awaits.

@@ -1,0 +1,115 @@
+"""The default store: one file, used by one sidecar, off the event loop."""
+
+import asyncio
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from reach_sidecar.store.base import FORMAT, TIMEOUT_SECONDS, Job, Store, StoreError, Writes, run_jobs
+
+T = TypeVar("T")
+_SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST;"
+_SCHEMA = f"""
+    CREATE TABLE IF NOT EXISTS rows (key TEXT PRIMARY KEY, value BLOB NOT NULL, expires REAL NOT NULL);
+    CREATE INDEX IF NOT EXISTS by_expiry ON rows (expires);
+    PRAGMA user_version = {FORMAT};
+"""
+SWEEP_SECONDS = 5.0
+SWEEP_ROWS = 2000
+ROWS_A_STATEMENT = 256
+
+
+class _Connection:
+    """A connection and the one thread that uses it."""
+
+    def __init__(self, path: Path) -> None:
+        self.db = sqlite3.connect(path, TIMEOUT_SECONDS - 1, isolation_level=None, check_same_thread=False)
+        self._thread = ThreadPoolExecutor(1, "store")
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    def query(self, sql: str, *values: Any) -> list[Any]:
+        try:
+            return self.db.execute(sql, values).fetchall()
+        except sqlite3.Error as error:
+            raise StoreError(str(error)) from None
+
+    def value(self, key: str, now: float) -> bytes | None:
+        rows = self.query("SELECT value FROM rows WHERE key = ? AND expires > ?", key, now)
+        return rows[0][0] if rows else None
+
+    async def close(self) -> None:
+        await self.run(self.db.close)
+        self._thread.shutdown()
+
+
+class SqliteStore(Store):
+    def __init__(self, path: Path, now: Callable[[], float] = time.time) -> None:
+        super().__init__()
+        self._now = now
+        self._durable = False
+        try:
+            os.close(os.open(path, os.O_CREAT, 0o600))
+            self._writer, self._reader = _Connection(path), _Connection(path)
+            [[found]] = self._writer.query("PRAGMA user_version")
+            if found > FORMAT:
+                raise StoreError(f"it has format {found}, but this release reads only up to {FORMAT}")
+            self._writer.db.executescript(_SETTINGS if found else _SETTINGS + _SCHEMA)
+        except (OSError, sqlite3.Error, StoreError) as error:
+            raise StoreError(f"cannot open the store {path}: {error}") from None
+        self._sweeper = asyncio.create_task(self._sweep())
+
+    async def _commit(self, jobs: Sequence[Job]) -> None:
+        await self._writer.run(self._transact, jobs)
+
+    def _transact(self, jobs: Sequence[Job]) -> None:
+        now, query = self._now(), self._writer.query
+        if (durable := any(job.durable for job in jobs)) != self._durable:
+            query("PRAGMA synchronous = " + ("FULL" if durable else "NORMAL"))
+            self._durable = durable
+        query("BEGIN IMMEDIATE")
+        try:
+            self._write(run_jobs(jobs, lambda key: self._writer.value(key, now)), now)
+            query("COMMIT")
+        finally:
+            if self._writer.db.in_transaction:
+                query("ROLLBACK")
+
+    def _write(self, writes: Writes, now: float) -> None:
+        # Each statement hands the interpreter's lock to the event loop and waits to get it back, so rows go
+        # many to a statement, and a deleted row is one that has expired.
+        rows = [(key, row[0], now + row[1]) if row else (key, b"", 0) for key, row in writes.items()]
+        for start in range(0, len(rows), ROWS_A_STATEMENT):
+            some = rows[start : start + ROWS_A_STATEMENT]
+            marks = ",".join(["(?,?,?)"] * len(some))
+            self._writer.query(f"INSERT OR REPLACE INTO rows VALUES {marks}", *(value for row in some for value in row))
+
+    async def _peek(self, keys: Sequence[str]) -> list[bytes | None]:
+        return await self._reader.run(lambda: [self._reader.value(key, self._now()) for key in keys])
+
+    async def _scan(self, prefix: str, limit: int) -> list[bytes]:
+        sql = "SELECT value FROM rows WHERE key >= ? AND key < ? AND expires > ? LIMIT ?"
+        rows = await self._reader.run(self._reader.query, sql, prefix, prefix + "\U0010ffff", self._now(), limit)
+        return [value for [value] in rows]
+
+    async def _sweep(self) -> None:
+        sql = "DELETE FROM rows WHERE rowid IN (SELECT rowid FROM rows WHERE expires <= ? LIMIT ?)"
+        while True:
+            swept = 0
+            with suppress(StoreError):
+                await self._writer.run(self._writer.query, sql, self._now(), SWEEP_ROWS)
+                [[swept]] = await self._writer.run(self._writer.query, "SELECT changes()")
+            if swept < SWEEP_ROWS:
+                await asyncio.sleep(SWEEP_SECONDS)
+
+    async def close(self) -> None:
+        self._sweeper.cancel()
+        await super().close()
+        await self._reader.close()
+        await self._writer.close()

@@ -1,0 +1,148 @@
+"""A model request in no provider's shape, and the edits that plugins ask for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from reach_sidecar import jsontext
+from reach_sidecar.declared import Route, Tool
+from reach_sidecar.events import Caller, Event, new_id
+from reach_sidecar.refusals import Refusal
+from reach_sidecar.settings import S
+
+
+class ToolSpec(msgspec.Struct, frozen=True):
+    """A tool as the model is offered it."""
+
+    name: str
+    description: str = ""
+    parameters: Any = None
+
+
+class Proposal(msgspec.Struct, frozen=True, gc=False):
+    """A call as a model wrote it. `arguments` is JSON text, unless the tool is `freeform`."""
+
+    id: str
+    name: str
+    arguments: str
+    freeform: bool = False
+    namespace: str = ""
+
+
+class Message(msgspec.Struct):
+    """An assistant message is one whole reply, and a tool message is one result, in every dialect."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: msgspec.Raw | str
+    # The provider's own items that it was read from, as a slice of the request's list.
+    start: int = 0
+    end: int = 0
+    calls: Sequence[Proposal] = ()
+    call_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        """Decoded when first asked for: results are most of a request, and are seldom needed."""
+        if not isinstance(self.content, str):
+            self.content = text_of(jsontext.loads(self.content) if self.content else "")
+        return self.content
+
+
+def text_of(content: Any) -> str:
+    """Every dialect writes content as a string, or as a list of parts of which some have `text`."""
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if isinstance(part, dict) and isinstance(part.get("text"), str))
+    return content if isinstance(content, str) else ""
+
+
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Tokens. `input` includes `cached`."""
+
+    input: int = 0
+    output: int = 0
+    cached: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(self.input + other.input, self.output + other.output, self.cached + other.cached)
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """One request from the agent to its model, however many times the sidecar then asks."""
+
+    route: Route
+    messages: Sequence[Message] = ()
+    tools: Mapping[str, ToolSpec] = field(default_factory=dict)
+    model: str = ""
+    caller: Caller = field(default_factory=Caller)
+    id: str = field(default_factory=new_id)
+    # Where the messages that the model has not seen begin. Only these can be edited.
+    fresh: int = 0
+    # True once the model has seen the tool list. It is then edited as it was the first time.
+    tools_fixed: bool = False
+    # The tools that edits have taken out of the model's view.
+    dropped: frozenset[str] = frozenset()
+    # Small JSON values, under each plugin's name, that come back with the conversation's next turn.
+    kept: dict[str, Any] = field(default_factory=dict)
+    # True if the session's name is our own. What it did before `since` may have been another conversation's doing.
+    minted: bool = True
+    since: float = 0
+    # The engine's own: where events go, and what the policy says of a tool.
+    observe: Callable[[Event], None] = lambda event: None
+    lookup: Callable[[str], tuple[Tool | None, Mapping[type, Any]]] = lambda name: (None, {})
+
+    def declared(self, name: str) -> Tool | None:
+        return self.lookup(name)[0]
+
+    def settings_for(self, name: str, kind: type[S]) -> S | None:
+        """A plugin's settings for one tool, found by their class, or None if it is off for that tool."""
+        return self.lookup(name)[1].get(kind)
+
+    def report(self, event: str, status: str, **fields: Any) -> None:
+        self.observe(Event(event, status, self.id, self.route.name, self.caller, **fields))
+
+
+class DropTools(msgspec.Struct, frozen=True, tag=True):
+    names: tuple[str, ...]
+
+
+class OfferTool(msgspec.Struct, frozen=True, tag=True):
+    """Add a tool to the model's list. Its calls go to the `serve` hook, and the agent never sees them."""
+
+    tool: ToolSpec
+
+
+class DescribeTool(msgspec.Struct, frozen=True, tag=True):
+    name: str
+    description: str
+
+
+class SetText(msgspec.Struct, frozen=True):
+    """Show the model this text in place of that of `turn.messages[index]`."""
+
+    index: int
+    text: str
+
+
+class Notice(msgspec.Struct, frozen=True):
+    """Add text at the very end of what the model reads."""
+
+    text: str
+
+
+class Pin(msgspec.Struct, frozen=True):
+    temperature: float
+
+
+class Answer(msgspec.Struct, frozen=True):
+    """Reply to the agent without asking the model: with a refusal's sentence, or with text, or with a call."""
+
+    text: str = ""
+    call: tuple[str, Any] | None = None
+    refusal: Refusal | None = None
+
+
+ToolEdit = DropTools | OfferTool | DescribeTool
+Edit = ToolEdit | SetText | Notice | Pin | Answer
