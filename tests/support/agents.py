@@ -16,9 +16,8 @@ from pydantic import TypeAdapter
 
 SYSTEM = "You are a shop assistant."
 KEY = "not-a-real-key"
-# Some frameworks send reasoning back only to a model whose name they know as a reasoning model's.
-OPENAI_MODEL = "gpt-6.1-sol"
-ANTHROPIC_MODEL = "claude-sonnet-5-5"
+# Frameworks go by a model's name to decide whether to send it tools, item ids and its own reasoning.
+MODELS = {"chat": "scripted", "responses": "gpt-6.1-sol", "anthropic": "claude-sonnet-5-5"}
 
 
 @dataclass
@@ -73,7 +72,7 @@ async def openai_chat(run, *, helper=False):
         for text in run.messages:
             history.append({"role": "user", "content": text})
             for _ in run.rounds():
-                history.append(reply := await ask(model=OPENAI_MODEL, messages=history, tools=tools))
+                history.append(reply := await ask(model=MODELS["chat"], messages=history, tools=tools))
                 if not reply.get("tool_calls"):
                     break
                 for call in reply["tool_calls"]:
@@ -110,12 +109,12 @@ async def openai_responses(run, *, helper=False, chained=False):
         return response.id, response.output
 
     tools = [{"type": "function", "strict": False, **spec} for spec in run.specs("parameters")]
-    items, chain = [], {}
+    fixed, items, chain = {"instructions": SYSTEM, "tools": tools}, [], {}
     async with openai_client(run) as client:
         for text in run.messages:
             items.append({"role": "user", "content": text})
             for _ in run.rounds():
-                reply_id, output = await ask(model=OPENAI_MODEL, instructions=SYSTEM, input=items, tools=tools, **chain)
+                reply_id, output = await ask(model=MODELS["responses"], input=items, **fixed, **chain)
                 if chained:
                     items, chain = [], {"previous_response_id": reply_id}
                 else:
@@ -141,12 +140,12 @@ async def anthropic_messages(run):
         async with client.messages.stream(**request) as stream:
             return await stream.get_final_message()
 
-    tools, history = run.specs("input_schema"), []
+    fixed, history = {"max_tokens": 1024, "system": SYSTEM, "tools": run.specs("input_schema")}, []
     async with anthropic_client(run) as client:
         for text in run.messages:
             history.append({"role": "user", "content": text})
             for _ in run.rounds():
-                reply = await ask(model=ANTHROPIC_MODEL, max_tokens=1024, system=SYSTEM, messages=history, tools=tools)
+                reply = await ask(model=MODELS["anthropic"], messages=history, **fixed)
                 history.append({"role": "assistant", "content": reply.content})
                 if reply.stop_reason != "tool_use":
                     break
@@ -167,7 +166,7 @@ async def langgraph(run, *, dialect):
     # Left to itself, LangChain keeps one HTTP client per base URL for the life of the process.
     async with DefaultAsyncHttpxClient() as http:
         model = ChatOpenAI(
-            model=OPENAI_MODEL,
+            model=MODELS[dialect],
             base_url=f"{run.url}/v1",
             api_key=KEY,
             max_retries=0,
@@ -192,7 +191,7 @@ async def agents_sdk(run, *, dialect, chained=False):
     async with openai_client(run) as client:
         kind = agents.OpenAIResponsesModel if dialect == "responses" else agents.OpenAIChatCompletionsModel
         tools = [agents.function_tool(tool) for tool in run.tools]
-        agent = agents.Agent("assistant", instructions=SYSTEM, model=kind(OPENAI_MODEL, client), tools=tools)
+        agent = agents.Agent("assistant", instructions=SYSTEM, model=kind(MODELS[dialect], client), tools=tools)
         history, options = [], {"max_turns": run.max_rounds, "auto_previous_response_id": chained}
         for text in run.messages:
             items = [*history, {"role": "user", "content": text}]
@@ -226,10 +225,10 @@ async def pydantic_ai(run, *, dialect):
     async with (anthropic_client if dialect == "anthropic" else openai_client)(run) as client:
         if dialect == "anthropic":
             provider = AnthropicProvider(anthropic_client=client)
-            model = AnthropicModel(ANTHROPIC_MODEL, provider=provider, settings={"max_tokens": 1024})
+            model = AnthropicModel(MODELS[dialect], provider=provider, settings={"max_tokens": 1024})
         else:
             kind = OpenAIResponsesModel if dialect == "responses" else OpenAIChatModel
-            model = kind(OPENAI_MODEL, provider=OpenAIProvider(openai_client=client))
+            model = kind(MODELS[dialect], provider=OpenAIProvider(openai_client=client))
         agent, history = Agent(model, instructions=SYSTEM, tools=run.tools), []
         for text in run.messages:
             result = await agent.run(
