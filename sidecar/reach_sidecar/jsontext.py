@@ -96,14 +96,14 @@ def tame(value: Any) -> Any:
 def dumps(value: Any, *, sort: bool = False) -> bytes:
     try:
         return _encode_sorted(value) if sort else _encode(value)
-    except UnicodeEncodeError:
-        # A lone surrogate has no UTF-8 form, so the strings that hold one are written with escapes.
+    except ValueError:
+        # msgspec writes neither NaN nor a lone surrogate, so the values around one are written one by one.
         if isinstance(value, dict):
             pairs = sorted(value.items()) if sort else value.items()
             return b"{%b}" % b",".join(dumps(key) + b":" + dumps(item, sort=sort) for key, item in pairs)
         if isinstance(value, list | tuple):
             return b"[%b]" % b",".join(dumps(item, sort=sort) for item in value)
-        return json.dumps(value).encode()
+        return (str(value) if isinstance(value, Decimal) else json.dumps(value)).encode()
 
 
 def as_text(value: Any) -> str:

@@ -1,5 +1,6 @@
 """One turn with the model: ask, judge, ask again if need be, and give the agent only the final reply."""
 
+import re
 from dataclasses import replace
 from time import perf_counter
 
@@ -93,10 +94,13 @@ class Asking:
         self._rounds += 1
         return await self._place.chain(visit.parts.services).send(call)
 
-    def _is_stream(self, result: Result) -> bool:
-        return result.is_event_stream or (
-            self._request.streamed and "json" not in result.headers.get("Content-Type", "")
-        )
+    async def _is_stream(self, result: Result) -> bool:
+        """SDKs read a reply as what they asked for, whatever its label. Where the two differ, the bytes decide."""
+        if result.is_event_stream == self._request.streamed or "Content-Encoding" in result.headers:
+            return result.is_event_stream
+        while result.rest and not result.body.strip() and (chunk := await result.rest.read()):
+            result.body += chunk
+        return re.match(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|:)", result.body) is not None
 
     async def _converse(self, draft: Draft | None) -> None:
         result = await self._send(draft)
@@ -104,7 +108,7 @@ class Asking:
             self._status, self._outcome = "error", {"code": result.code, "plugin": result.plugin}
             self._outcome["reason"] = result.refusal.reason if result.refusal else f"HTTP {result.status}"
             return await answer(self._visit, self._call, result)
-        if self._is_stream(result):
+        if await self._is_stream(result):
             self._outlet = StreamOutlet(self._visit.exchange, self._dialect.stream())
         try:
             reply = await self._outlet.receive(result, None)
@@ -156,7 +160,7 @@ class Asking:
         draft.history = [*results] if self._request.appends_upstream else [*draft.history, *items]
         result = await self._send(draft)
         streams = isinstance(self._outlet, StreamOutlet)
-        usable = result.status == 200 and not result.refusal and self._is_stream(result) == streams
+        usable = result.status == 200 and not result.refusal and await self._is_stream(result) == streams
         if not (reply := usable and await self._outlet.receive(result, rejected)):
             result.close()
             self._outcome = {"reason": f"asking again failed with HTTP {result.status}"}

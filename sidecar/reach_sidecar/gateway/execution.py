@@ -14,7 +14,7 @@ from reach_sidecar.gateway.context import Machinery, Visit
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.messages import Broken, Request, Result
-from reach_sidecar.net.upstream import cut_off
+from reach_sidecar.net.failures import cut_off
 from reach_sidecar.policy.compiled import Place
 from reach_sidecar.protocols import encodings
 from reach_sidecar.protocols.replies import refusal_reply

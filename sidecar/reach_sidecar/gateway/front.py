@@ -13,11 +13,11 @@ from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.messages import Broken, Request, Result
 from reach_sidecar.net import tunnel
 from reach_sidecar.net.exchange import Exchange
+from reach_sidecar.net.failures import cut_off, not_connected
 from reach_sidecar.net.headers import end_to_end
 from reach_sidecar.net.listener import TunnelRefused
-from reach_sidecar.net.upstream import cut_off, not_connected
 from reach_sidecar.protocols.models import dialect_of
-from reach_sidecar.protocols.replies import on_the_wire, refusal_reply
+from reach_sidecar.protocols.replies import refusal_reply
 from reach_sidecar.protocols.urls import Origin
 from reach_sidecar.refusals import Refusal
 from reach_sidecar.secrets import SecretError
@@ -98,4 +98,4 @@ class Gateway:
                 return await tunnel.connect(host, port, self._parts.proxy_for(policy.elsewhere, str(origin)))
             except (*tunnel.CONNECT_ERRORS, SecretError) as error:
                 result = not_connected(error)
-        raise TunnelRefused(on_the_wire(refusal_reply(result, call.id, policy.wording)))
+        raise TunnelRefused(refusal_reply(result, call.id, policy.wording))

@@ -79,6 +79,8 @@ async def _execute(visit: Visit, entry: ToolEntry, parts: Parts) -> None:
     call.transport = Sender(
         visit.parts, visit.route, place.outcome, upgrade=visit.exchange if visit.exchange.wants_websocket else None
     )
+    if not isinstance(parts.body, dict | None) and "body" not in entry.tool.argument_names:
+        call.flaw = "the request's body is not an object, and the tool has no parameter called body"
     if call.is_write:
         call.whole = parts.whole()
     rewrite = partial(_rewritten, call, entry, parts, visit.route.spec.upstream.prefix)

@@ -12,7 +12,7 @@ from reach_sidecar.gateway.execution import refusal_for
 from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.messages import Broken, Headers, Result
 from reach_sidecar.net.exchange import Exchange
-from reach_sidecar.net.upstream import cut_off
+from reach_sidecar.net.failures import cut_off
 from reach_sidecar.protocols import encodings, mcp, sse
 from reach_sidecar.protocols.dialect import Json, mapping
 
@@ -60,6 +60,8 @@ class ResponseReader:
 
     async def _from_stream(self, result: Result) -> tuple[bytes, bytes, Headers]:
         events = Events(result)
+        if result.rest:
+            await self._relay(result, events, b"")
         while batch := await events.read():
             for at, event in enumerate(batch):
                 data = sse.data_of(event)
@@ -70,14 +72,18 @@ class ResponseReader:
                         async with asyncio.timeout(END_SECONDS):
                             rest += await events.read()
                     return data, b"".join(rest), events.headers
-                if exchange := self._exchange:
-                    # Progress, or a question that the server waits to have answered.
-                    with suppress(ConnectionError):
-                        if not exchange.started:
-                            await exchange.start(result, encodings.for_new_body(events.headers))
-                        await exchange.write(event)
+                # Progress, or a question that the server waits to have answered.
+                await self._relay(result, events, event)
         self.ended_cleanly = self._exchange is not None and self._exchange.started
         raise Broken
+
+    async def _relay(self, result: Result, events: Events, event: bytes) -> None:
+        if exchange := self._exchange:
+            with suppress(ConnectionError):
+                if not exchange.started:
+                    await exchange.start(result, encodings.for_new_body(events.headers))
+                if event:
+                    await exchange.write(event)
 
 
 def _classify(result: Result, response: Json) -> None:

@@ -137,7 +137,7 @@ class StreamOutlet(Outlet):
             out = stream.take(batch[0]) if len(batch) == 1 else b"".join([stream.take(event) for event in batch])
             if out:
                 await write(out)
-            elif self._heartbeat is None:
+            if stream.held and self._heartbeat is None:
                 self._heartbeat = asyncio.create_task(self._keep_alive())
 
     async def _write(self, data: bytes) -> None:

@@ -14,7 +14,7 @@ from reach_sidecar.gateway.mcp_reading import ResponseReader
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import Broken, Request, Result
-from reach_sidecar.net.upstream import cut_off
+from reach_sidecar.net.failures import cut_off
 from reach_sidecar.policy.compiled import Policy, RouteEntry
 from reach_sidecar.protocols import http_tools, mcp
 from reach_sidecar.refusals import Refusal

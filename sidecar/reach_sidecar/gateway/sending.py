@@ -10,9 +10,8 @@ from reach_sidecar.cel import ExpressionError
 from reach_sidecar.gateway.context import Machinery, json_or_none
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import Broken, Request, Result
-from reach_sidecar.net import websocket
 from reach_sidecar.net.exchange import Exchange
-from reach_sidecar.net.upstream import cut_off
+from reach_sidecar.net.failures import cut_off
 from reach_sidecar.policy.compiled import RouteEntry
 from reach_sidecar.policy.spec import OutcomeRule, OutcomeSpec
 from reach_sidecar.protocols import encodings, redaction
@@ -76,11 +75,8 @@ class Sender:
             proxy = parts.proxy_for(route, request.origin)
         except SecretError as error:
             return Result.refusing(Refusal("unavailable", "The egress proxy is not set up.", str(error)))
-        if self._exchange:
-            tls = route.tls or parts.upstream.default_tls
-            result = await websocket.upgrade(request, self._exchange.upgraded, tls, proxy)
-        else:
-            result = await parts.upstream.send(request, route.tls, proxy, once=call.tool is not None)
+        upgraded = self._exchange.upgraded if self._exchange else None
+        result = await parts.upstream.send(request, route.tls, proxy, once=call.tool is not None, upgraded=upgraded)
         try:
             if result.delivery == "answered":
                 result = await self._read(call, request, result)

@@ -11,6 +11,7 @@ from aiohttp.http import HttpProcessingError
 from reach_sidecar import limits
 from reach_sidecar.limits import TooLarge
 from reach_sidecar.messages import Broken, Headers, Result, Stream
+from reach_sidecar.net.headers import head_bytes, is_utf8
 from reach_sidecar.protocols.urls import Origin
 
 # A body up to this size is read before it is sent on, so that a request that never left can be tried again.
@@ -102,7 +103,10 @@ class Exchange:
             headers["Connection"] = "keep-alive"
         reason = _PHRASES.get(result.status, "") if result.reason is None else result.reason
         self.started = True
-        await self._raw.writer.write_headers(f"HTTP/1.1 {result.status} {reason}", headers)
+        if is_utf8(first_line := f"HTTP/1.1 {result.status} {reason}", headers):
+            await self._raw.writer.write_headers(first_line, headers)
+        elif self._raw.transport:
+            self._raw.transport.write(head_bytes(first_line, headers))
 
     async def start(self, result: Result, headers: Headers) -> None:
         """Send the head of a reply whose body follows by `write`."""

@@ -11,9 +11,11 @@ from typing import Protocol
 from aiohttp import web
 
 from reach_sidecar import limits
+from reach_sidecar.messages import Result
 from reach_sidecar.net import tunnel
 from reach_sidecar.net.ca import Authority
 from reach_sidecar.net.exchange import Exchange, Written
+from reach_sidecar.net.headers import head_bytes
 from reach_sidecar.protocols.urls import Origin
 
 log = logging.getLogger("reach")
@@ -23,8 +25,9 @@ _arrived_for: ContextVar[Origin | None] = ContextVar("arrived_for", default=None
 
 
 class TunnelRefused(Exception):
-    def __init__(self, reply: bytes) -> None:
-        self.reply = reply
+    def __init__(self, reply: Result) -> None:
+        reply.headers.update({"Content-Length": str(len(reply.body)), "Connection": "close"})
+        self.reply = head_bytes(f"HTTP/1.1 {reply.status} {reply.reason}", reply.headers) + reply.body
 
 
 class Handler(Protocol):
@@ -144,7 +147,7 @@ class Listener:
                     with suppress(ValueError):
                         return Origin.of("https", sock.recv(end.end()).split()[1].decode())
                 if end or len(data) >= limits.HEADER_BYTES:
-                    raise TunnelRefused(b"HTTP/1.1 400 CONNECT needs host:port\r\nContent-Length: 0\r\n\r\n")
+                    raise TunnelRefused(Result(status=400, reason="CONNECT needs host:port"))
                 data = await _peek(sock, len(data))
         return None
 

@@ -12,9 +12,10 @@ from yarl import URL
 
 from reach_sidecar import limits
 from reach_sidecar.messages import Broken, Request, Result, Stream
-from reach_sidecar.net.headers import end_to_end
+from reach_sidecar.net import by_hand
+from reach_sidecar.net.failures import cut_off, not_connected
+from reach_sidecar.net.headers import end_to_end, is_utf8
 from reach_sidecar.net.tunnel import CONNECT_SECONDS
-from reach_sidecar.refusals import Refusal
 
 # Shorter than the 5 s of many servers, so that we do not write into a connection that is being closed.
 KEEP_ALIVE_SECONDS = 4.0
@@ -35,30 +36,6 @@ async def _no_second_send(request: aiohttp.ClientRequest, send: aiohttp.ClientHa
         raise
     except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
         raise Broken from None
-
-
-def not_connected(error: BaseException) -> Result:
-    """aiohttp's messages hold the URL, which may hold a key, so the cause is put in our own words."""
-    cause = getattr(error, "certificate_error", None) or getattr(error, "os_error", error)
-    retryable = not isinstance(cause, ssl.SSLError)
-    if isinstance(cause, ssl.SSLCertVerificationError):
-        reason = f"its certificate was not accepted ({cause.verify_message}); set the route's ca_file"
-    elif isinstance(error, aiohttp.ClientHttpProxyError | aiohttp.ClientProxyConnectionError):
-        reason = "the egress proxy gave no connection"
-    elif isinstance(error, aiohttp.ClientConnectorDNSError):
-        reason = "its name was not found"
-    else:
-        reason = "no connection could be made" if retryable else "the TLS handshake failed"
-    refusal = Refusal(
-        "upstream_failed", f"The service was not reached: {reason}.", reason, None, 1 if retryable else None
-    )
-    return Result.refusing(refusal, retryable=retryable)
-
-
-def cut_off() -> Result:
-    reason = "the connection broke before the answer was whole"
-    refusal = Refusal("upstream_failed", f"The request was sent, but {reason}.", reason, retry_after=1)
-    return Result.refusing(refusal, delivery="unknown", retryable=True)
 
 
 class _Download:
@@ -95,13 +72,21 @@ class Upstream:
         )
 
     @cached_property
-    def default_tls(self) -> ssl.SSLContext:
+    def _default_tls(self) -> ssl.SSLContext:
         return ssl.create_default_context()
 
     async def send(
-        self, request: Request, tls: ssl.SSLContext | None, proxy: str | None, *, once: bool = True
+        self,
+        request: Request,
+        tls: ssl.SSLContext | None,
+        proxy: str | None,
+        *,
+        once: bool = True,
+        upgraded: Callable[[], asyncio.StreamReader] | None = None,
     ) -> Result:
         """Returns when the head has come. Only if `once` is off may a GET be resent on a connection gone stale."""
+        if upgraded or not is_utf8(request.target, request.headers):
+            return await by_hand.send(request, request.tls or tls or self._default_tls, proxy, upgraded)
         body: Any = (request.body or None) if isinstance(request.body, bytes) else _chunks(request.body)
         may_resend = request.method in ("POST", "PATCH") or (
             not once and request.method in ("GET", "HEAD") and not body

@@ -36,14 +36,20 @@ class _Request(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Request).decode
 
 
+def filled(value: Any) -> bool:
+    """Some servers write every field that they have no use for, as an object of empty strings."""
+    return isinstance(value, dict) and any(value.values())
+
+
 def _calls_in(tool_calls: Any, function_call: Any) -> list[Json]:
     """Each call as `tool_calls` writes it. The one call of the older form has no id."""
-    calls = objects(tool_calls)
-    return [*calls, {"function": function_call}] if function_call and isinstance(function_call, dict) else calls
+    calls = [call for call in objects(tool_calls) if filled(call.get("function")) or filled(call.get("custom"))]
+    return [*calls, {"function": function_call}] if filled(function_call) else calls
 
 
 def _proposal(call: Json) -> Proposal:
-    if (custom := mapping(call.get("custom"))) and not call.get("function"):
+    if not filled(call.get("function")):
+        custom = call["custom"]
         return Proposal(string(call.get("id")), string(custom.get("name")), string(custom.get("input")), True)
     function = mapping(call.get("function"))
     return Proposal(string(call.get("id")), string(function.get("name")), argument_text(function.get("arguments")))
@@ -114,7 +120,12 @@ class ChatReply(dialect.Reply):
 
     def as_history(self) -> list[Json]:
         # Strict servers refuse the empty fields, and the `index`, that they themselves wrote.
-        message = {key: value for key, value in dialect.opened(self._message).items() if value not in (None, [])}
+        fields = dialect.opened(self._message).items()
+        message = {
+            key: value
+            for key, value in fields
+            if value not in (None, []) and (filled(value) or not isinstance(value, dict))
+        }
         for at, call in enumerate(_calls_in(message.get("tool_calls"), message.get("function_call"))):
             call.pop("index", None)
             call["id"] = call.get("id") or f"call_{at}"
@@ -124,7 +135,7 @@ class ChatReply(dialect.Reply):
         return [{"role": "assistant", "content": None if self.calls else ""} | message]
 
     def results(self, answers: Sequence[tuple[str, bool]]) -> list[Json]:
-        if self._message.get("function_call") and not self._message.get("tool_calls"):
+        if filled(self._message.get("function_call")) and not self._message.get("tool_calls"):
             return [{"role": "function", "name": self.calls[0].name, "content": answers[0][0]}]
         return [
             {"role": "tool", "tool_call_id": call.id or f"call_{at}", "content": answers[at][0]}

@@ -4,7 +4,7 @@ from typing import Any
 
 from reach_sidecar import jsontext
 from reach_sidecar.protocols import dialect, sse
-from reach_sidecar.protocols.chat import CALL_KEYS, ChatReply
+from reach_sidecar.protocols.chat import CALL_KEYS, ChatReply, filled
 from reach_sidecar.protocols.dialect import Json, count, mapping, objects, string
 
 
@@ -104,10 +104,12 @@ class ChatStream(dialect.Stream):
             choice = self._choices.get(index) or self._choices.setdefault(index, _Choice())
             delta = mapping(piece.get("delta"))
             choice.deltas.append(delta)
-            if delta.get("tool_calls") or delta.get("function_call"):
+            if filled(delta.get("function_call")):
                 hold = True
-                _extend(choice.legacy, mapping(delta.get("function_call")))
-                for call in objects(delta.get("tool_calls")):
+                _extend(choice.legacy, delta["function_call"])
+            for call in objects(delta["tool_calls"]) if "tool_calls" in delta else ():
+                if call.get("id") or filled(call.get("function")) or filled(call.get("custom")):
+                    hold = True
                     choice.add_call(call)
             if piece.get("finish_reason"):
                 choice.finish_reason = piece["finish_reason"]

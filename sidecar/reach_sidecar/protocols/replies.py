@@ -25,10 +25,3 @@ def refusal_reply(result: Result, audit_id: str, wording: Wording, status: int |
     return replace(
         result, status=status or result.status, reason=summary[:REASON_CHARS].strip(), headers=headers, body=body
     )
-
-
-def on_the_wire(reply: Result) -> bytes:
-    """For a refused CONNECT, which aiohttp never sees."""
-    fields = [*reply.headers.items(), ("Content-Length", len(reply.body)), ("Connection", "close")]
-    head = "".join(f"{name}: {value}\r\n" for name, value in fields)
-    return f"HTTP/1.1 {reply.status} {reply.reason}\r\n{head}\r\n".encode() + reply.body
