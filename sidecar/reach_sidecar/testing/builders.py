@@ -46,9 +46,10 @@ def a_turn(*messages: Message | str, tools: Mapping[str, Any] | None = None, **f
 
 def a_result(body: Any = b"", status: int = 200, **fields: Any) -> Result:
     """A body that is not bytes is sent as JSON. `fields` are those of `Result`."""
+    fields.setdefault("failed", status >= 400)
     if not isinstance(body, bytes):
-        body, fields = jsontext.dumps(body), {"headers": Headers({"Content-Type": "application/json"})} | fields
-    return Result(status=status, body=body, **{"failed": status >= 400} | fields)
+        fields.setdefault("headers", Headers({"Content-Type": "application/json"}))
+    return Result(status=status, body=body if isinstance(body, bytes) else jsontext.dumps(body), **fields)
 
 
 class ManualClock(Clock):
