@@ -89,7 +89,7 @@ class Call:
     # For a declared write: all that the request says, in one form however it was spelled.
     whole: Any = None
     timeout: float | None = None
-    # True if the sidecar makes the call, as a probe or a snapshot.
+    # True if the sidecar makes the call, as a probe, a snapshot or another question to the model.
     own: bool = False
     # How often it has gone upstream so far.
     attempts: int = 0

@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, Self
 from urllib.parse import urlsplit
@@ -21,8 +21,9 @@ class Broken(Exception):
 
 
 class Stream(Protocol):
-    async def read(self) -> bytes:
-        """The next bytes, or none at the end. Raises `Broken`."""
+    @property
+    def read(self) -> Callable[[], Awaitable[bytes]]:
+        """Await it for the next bytes, or none at the end. Raises `Broken`."""
 
     def close(self) -> None: ...
 

@@ -90,7 +90,7 @@ class Asking:
         self._call = call = new_call(
             visit.parts, self._place, None, request=request, caller=self._turn.caller, id=self._turn.id
         )
-        call.transport = Sender(visit.parts, visit.route)
+        call.transport, call.own = Sender(visit.parts, visit.route), self._rounds > 0
         self._rounds += 1
         return await self._place.chain(visit.parts.services).send(call)
 

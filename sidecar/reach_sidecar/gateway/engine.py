@@ -62,4 +62,4 @@ class RunningEngine:
 
     async def close(self) -> None:
         await self.parts.memory.settle()
-        await self.parts.upstream.close()
+        self.parts.upstream.close()

@@ -8,17 +8,18 @@ from reach_sidecar.gateway import http_flow, mcp_flow, model_flow
 from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.engine import RunningEngine
 from reach_sidecar.gateway.execution import answer, new_call, refuse, turn_down, turned_away
-from reach_sidecar.gateway.routing import Router, Unroutable, origin_of
+from reach_sidecar.gateway.routing import Router, Unroutable
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.messages import Broken, Request, Result
-from reach_sidecar.net import tunnel
+from reach_sidecar.net.dialling import dial
 from reach_sidecar.net.exchange import Exchange
 from reach_sidecar.net.failures import cut_off, not_connected
 from reach_sidecar.net.headers import end_to_end
 from reach_sidecar.net.listener import TunnelRefused
+from reach_sidecar.net.wire import Wire
 from reach_sidecar.protocols.models import dialect_of
 from reach_sidecar.protocols.replies import refusal_reply
-from reach_sidecar.protocols.urls import Origin
+from reach_sidecar.protocols.urls import Origin, origin_at
 from reach_sidecar.refusals import Refusal
 from reach_sidecar.secrets import SecretError
 
@@ -72,13 +73,13 @@ class Gateway:
     async def _pass_on(self, visit: Visit) -> None:
         """Outside every route, no plugin has a say. A route on the same server still knows how to reach it."""
         request, exchange = visit.request, visit.exchange
-        [route, *_] = visit.policy.by_origin.get(origin_of(*request.origin.split("://")), [visit.route])
+        [route, *_] = visit.policy.by_origin.get(origin_at(request.origin), [visit.route])
         request.body = await exchange.body()
         call = Call(None, visit.route.route, request=request)
         result = await Sender(self._parts, route, upgrade=exchange if exchange.wants_websocket else None)(call)
         await answer(visit, call, result)
 
-    async def tunnel(self, host: str, port: int) -> tunnel.Pipe | None:
+    async def tunnel(self, host: str, port: int) -> Wire | None:
         policy, origin = self._policy(), Origin("https", host, port)
         if (
             origin in policy.by_origin
@@ -95,7 +96,7 @@ class Gateway:
             result = None if place.shadow else Result.refusing(refusal)
         if result is None:
             try:
-                return await tunnel.connect(host, port, self._parts.proxy_for(policy.elsewhere, str(origin)))
-            except (*tunnel.CONNECT_ERRORS, SecretError) as error:
+                return await dial(host, port, None, self._parts.proxy_for(policy.elsewhere, str(origin)))
+            except (OSError, SecretError) as error:
                 result = not_connected(error)
         raise TunnelRefused(refusal_reply(result, call.id, policy.wording))

@@ -81,7 +81,7 @@ class ResponseReader:
         if exchange := self._exchange:
             with suppress(ConnectionError):
                 if not exchange.started:
-                    await exchange.start(result, encodings.for_new_body(events.headers))
+                    exchange.start(result, encodings.for_new_body(events.headers))
                 if event:
                     await exchange.write(event)
 

@@ -104,7 +104,7 @@ class StreamOutlet(Outlet):
             await self._write(stream.next_round(rejected))
         else:
             events.headers.popall("Content-Length", None)
-            await self._exchange.start(result, events.headers)
+            self._exchange.start(result, events.headers)
         await self._pump(GRACE_SECONDS)
         reply = stream.reply()
         if stream.held and (stream.failed or not (stream.finished or stream.ended or reply.calls_are_whole)):
@@ -161,7 +161,7 @@ class StreamOutlet(Outlet):
     async def deliver(self) -> Reply | None:
         exchange, stream = self._exchange, self._stream
         if not exchange.started:
-            await exchange.start(self._result, self._result.headers)
+            exchange.start(self._result, self._result.headers)
         last, self._last = self._last, b""
         if self._events:
             await self._write(last)

@@ -8,13 +8,12 @@ from reach_sidecar.gateway.context import Visit
 from reach_sidecar.net.exchange import Exchange
 from reach_sidecar.policy.compiled import Ambiguous, RouteEntry
 from reach_sidecar.policy.typed import suggest
-from reach_sidecar.protocols.urls import Origin, readings
+from reach_sidecar.protocols.urls import Origin, origin_of, readings
 from reach_sidecar.refusals import Refusal
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _split_url = re.compile(r"://([^/?#]*)").split
 _split_name = re.compile(r"([/?]|$)").split
-origin_of = lru_cache(256)(Origin.of)
 
 
 class Unroutable(Exception):

@@ -12,6 +12,7 @@ from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import Broken, Request, Result
 from reach_sidecar.net.exchange import Exchange
 from reach_sidecar.net.failures import cut_off
+from reach_sidecar.net.upstream import Care
 from reach_sidecar.policy.compiled import RouteEntry
 from reach_sidecar.policy.spec import OutcomeRule, OutcomeSpec
 from reach_sidecar.protocols import encodings, redaction
@@ -76,13 +77,19 @@ class Sender:
         except SecretError as error:
             return Result.refusing(Refusal("unavailable", "The egress proxy is not set up.", str(error)))
         upgraded = self._exchange.upgraded if self._exchange else None
-        result = await parts.upstream.send(request, route.tls, proxy, once=call.tool is not None, upgraded=upgraded)
+        # What may go out again by itself if its connection was stale: a plain GET, or a question of our own.
+        harmless = call.tool is None and (call.own or request.method in ("GET", "HEAD"))
+        care: Care = "write" if call.is_write else "resend" if harmless else "once"
+        result = await parts.upstream.send(request, route.tls, proxy, care, upgraded)
         try:
             if result.delivery == "answered":
                 result = await self._read(call, request, result)
         except Broken:
             result.close()
             result = cut_off()
+        except asyncio.CancelledError:
+            result.close()
+            raise
         if call.is_write and result.delivery == "unknown" and result.refusal:
             return _unknown(str(result.refusal.reason))
         return result

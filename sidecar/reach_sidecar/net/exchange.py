@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
@@ -11,11 +11,14 @@ from aiohttp.http import HttpProcessingError
 from reach_sidecar import limits
 from reach_sidecar.limits import TooLarge
 from reach_sidecar.messages import Broken, Headers, Result, Stream
-from reach_sidecar.net.headers import head_bytes, is_utf8
+from reach_sidecar.net.headers import head_bytes
+from reach_sidecar.net.wire import Wire
 from reach_sidecar.protocols.urls import Origin
 
 # A body up to this size is read before it is sent on, so that a request that never left can be tried again.
 SMALL_BODY = limits.MIB
+# A reply up to this size is handed to the socket without waiting for the agent to read it.
+SMALL_REPLY = 64 * 1024
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
@@ -62,8 +65,8 @@ class Exchange:
         )
 
     def _invite_body(self) -> None:
-        if self.headers.get("Expect", "").lower() == "100-continue" and self._raw.transport:
-            self._raw.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if self.headers.get("Expect", "").lower() == "100-continue":
+            self._transport().write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     async def read(self) -> bytes:
         """The whole body, for inspection."""
@@ -87,37 +90,37 @@ class Exchange:
         self._invite_body()
         return _Upload(self._raw.content)
 
-    def upgraded(self) -> asyncio.StreamReader:
+    def upgraded(self) -> Stream:
         """What the agent sends after the handshake."""
-        reader = asyncio.StreamReader()
-        if self._raw.transport:
-            reader.set_transport(self._raw.transport)
-        feeder: Any = _Feeder(reader)
-        self._raw.protocol.set_parser(feeder)
-        return reader
+        frames = _Frames()
+        frames.transport = self._transport()
+        self._raw.protocol.set_parser(cast(Any, frames))
+        return frames
 
-    async def _head(self, result: Result, headers: Headers) -> None:
+    def _transport(self) -> asyncio.Transport:
+        transport = self._raw.transport
+        if transport is None or transport.is_closing():
+            raise ConnectionResetError
+        return transport
+
+    def _head(self, result: Result, headers: Headers) -> bytes:
         if not self.keep_alive:
             headers.setdefault("Connection", "close")
         elif self._raw.version < HttpVersion11:
             headers["Connection"] = "keep-alive"
         reason = _PHRASES.get(result.status, "") if result.reason is None else result.reason
+        head = head_bytes(f"HTTP/1.1 {result.status} {reason}", headers)
         self.started = True
-        if is_utf8(first_line := f"HTTP/1.1 {result.status} {reason}", headers):
-            await self._raw.writer.write_headers(first_line, headers)
-        elif self._raw.transport:
-            self._raw.transport.write(head_bytes(first_line, headers))
+        return head
 
-    async def start(self, result: Result, headers: Headers) -> None:
+    def start(self, result: Result, headers: Headers) -> None:
         """Send the head of a reply whose body follows by `write`."""
-        writer = self._raw.writer
         if result.status == 101 or ("Content-Length" not in headers and self._raw.version < HttpVersion11):
             self.keep_alive = False
         elif "Content-Length" not in headers:
             headers["Transfer-Encoding"] = "chunked"
-            writer.enable_chunking()
-        await self._head(result, headers)
-        writer.send_headers()
+            self._raw.writer.enable_chunking()
+        self._transport().write(self._head(result, headers))
 
     async def finish(self, last: bytes = b"") -> None:
         await self._raw.writer.write_eof(last)
@@ -130,10 +133,14 @@ class Exchange:
             bodiless = self.method == "HEAD" or result.status in (204, 304)
             if not bodiless:
                 headers["Content-Length"] = str(len(result.body))
-            await self._head(result, headers)
-            return await self.finish(b"" if bodiless else result.body)
+            head = self._head(result, headers)
+            if len(result.body) > SMALL_REPLY and not bodiless:
+                return await self.finish(head + result.body)
+            self._transport().write(head if bodiless else head + result.body)
+            self.done = True
+            return None
         try:
-            await self.start(result, headers)
+            self.start(result, headers)
             chunk = result.body or await result.rest.read()
             while chunk:
                 await self.write(chunk)
@@ -157,13 +164,12 @@ class _Upload:
         pass
 
 
-class _Feeder:
+class _Frames(Wire):
     """Stands in for aiohttp's WebSocket parser, and parses nothing."""
 
-    def __init__(self, reader: asyncio.StreamReader) -> None:
-        self._reader = reader
-        self.feed_eof = reader.feed_eof
-
     def feed_data(self, data: bytes) -> tuple[bool, bytes]:
-        self._reader.feed_data(data)
+        self.push(data)
         return False, b""
+
+    def feed_eof(self) -> None:
+        self.end()

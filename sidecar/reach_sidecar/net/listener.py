@@ -16,6 +16,7 @@ from reach_sidecar.net import tunnel
 from reach_sidecar.net.ca import Authority
 from reach_sidecar.net.exchange import Exchange, Written
 from reach_sidecar.net.headers import head_bytes
+from reach_sidecar.net.wire import Wire
 from reach_sidecar.protocols.urls import Origin
 
 log = logging.getLogger("reach")
@@ -33,7 +34,7 @@ class TunnelRefused(Exception):
 class Handler(Protocol):
     async def handle(self, exchange: Exchange) -> None: ...
 
-    async def tunnel(self, host: str, port: int) -> tunnel.Pipe | None:
+    async def tunnel(self, host: str, port: int) -> Wire | None:
         """A connection to splice, or None if the traffic is ours to open. Raises `TunnelRefused`."""
 
 
@@ -135,7 +136,7 @@ class Listener:
             await carrier.splice(sock, server)
         finally:
             self._tunnels.discard(carrier)
-            server[1].close()
+            server.close()
         return True
 
     async def _read_connect(self, sock: socket.socket) -> Origin | None:

@@ -1,120 +1,166 @@
-"""The client that carries requests out. It adds nothing, follows nothing, and sends each request once."""
+"""The client that carries requests out. It adds nothing, follows nothing, and knows what it has sent.
+
+aiohttp's own client would respell URLs, drop header bytes that are not UTF-8, and resend a PUT or DELETE unasked.
+It would also take a quarter of all the CPU that a request costs.
+"""
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Callable
-from functools import cached_property
-from typing import Any
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Literal
 
-import aiohttp
-from aiohttp.http import HttpProcessingError
-from yarl import URL
-
-from reach_sidecar import limits
-from reach_sidecar.messages import Broken, Request, Result, Stream
-from reach_sidecar.net import by_hand
+from reach_sidecar.messages import Broken, Headers, Request, Result, Stream
+from reach_sidecar.net.connection import Connection
+from reach_sidecar.net.dialling import dial, proxy_login, system_trust
 from reach_sidecar.net.failures import cut_off, not_connected
-from reach_sidecar.net.headers import end_to_end, is_utf8
-from reach_sidecar.net.tunnel import CONNECT_SECONDS
+from reach_sidecar.net.headers import end_to_end, head_bytes
+from reach_sidecar.protocols.urls import origin_at
 
-# Shorter than the 5 s of many servers, so that we do not write into a connection that is being closed.
-KEEP_ALIVE_SECONDS = 4.0
-_NEVER_SENT = (
-    aiohttp.ClientConnectorError,
-    aiohttp.ConnectionTimeoutError,
-    aiohttp.ClientHttpProxyError,
-    aiohttp.InvalidURL,
-)
-_FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError, Broken)
-
-
-async def _no_second_send(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
-    # After these two errors aiohttp itself resends GET, PUT and DELETE. It leaves an error of another class alone.
-    try:
-        return await send(request)
-    except _NEVER_SENT:
-        raise
-    except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-        raise Broken from None
+# Servers close idle connections after 2 s and more. A request that crosses the close may or may not have arrived,
+# so a write, for which that means an unknown outcome, takes only a connection that is far from it.
+IDLE_SECONDS = {"resend": 4.0, "once": 4.0, "write": 1.0}
+Care = Literal["resend", "once", "write"]
+_UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket"}
+_Key = tuple[str, ssl.SSLContext | None, str | None]
 
 
 class _Download:
-    __slots__ = ("_read", "close")
+    """A body that is still arriving. Closing it gives its connection back, if that can be used again."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._read = response.content.readany
-        # A connection whose body was read to its end has already gone back to the pool.
-        self.close: Callable[[], None] = response.close
+    __slots__ = ("_release", "read")
 
-    async def read(self) -> bytes:
-        try:
-            return await self._read()
-        except _FAILURES:
-            raise Broken from None
+    def __init__(self, connection: Connection, release: Callable[[], None]) -> None:
+        self.read: Callable[[], Awaitable[bytes]] = connection.read
+        self._release = release
+
+    def close(self) -> None:
+        release, self._release, self.read = self._release, lambda: None, _closed
+        release()
 
 
-async def _chunks(body: Stream) -> AsyncIterator[bytes]:
-    while chunk := await body.read():
-        yield chunk
+async def _closed() -> bytes:
+    raise Broken
+
+
+async def _upload(connection: Connection, body: Stream, chunked: bool, then_close: bool) -> None:
+    try:
+        while chunk := await body.read():
+            await connection.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if chunked else chunk)
+        if chunked:
+            await connection.write(b"0\r\n\r\n")
+    except Broken:
+        then_close = True
+    if then_close:
+        connection.close()
 
 
 class Upstream:
     def __init__(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
-            auto_decompress=False,
-            max_line_size=limits.HEADER_BYTES,
-            max_field_size=limits.HEADER_BYTES,
-            max_headers=limits.HEADER_COUNT,
-        )
-
-    @cached_property
-    def _default_tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context()
+        self._idle: dict[_Key, list[Connection]] = {}
+        self._reaper = asyncio.create_task(self._reap())
 
     async def send(
         self,
         request: Request,
         tls: ssl.SSLContext | None,
         proxy: str | None,
-        *,
-        once: bool = True,
-        upgraded: Callable[[], asyncio.StreamReader] | None = None,
+        care: Care,
+        upgraded: Callable[[], Stream] | None = None,
     ) -> Result:
-        """Returns when the head has come. Only if `once` is off may a GET be resent on a connection gone stale."""
-        if upgraded or not is_utf8(request.target, request.headers):
-            return await by_hand.send(request, request.tls or tls or self._default_tls, proxy, upgraded)
-        body: Any = (request.body or None) if isinstance(request.body, bytes) else _chunks(request.body)
-        may_resend = request.method in ("POST", "PATCH") or (
-            not once and request.method in ("GET", "HEAD") and not body
-        )
+        """Returns when the head has come. `upgraded` asks for a WebSocket, and gives the agent's side of it."""
+        origin, target = origin_at(request.origin), request.target
+        tls = (request.tls or tls or system_trust()) if origin.scheme == "https" else None
+        headers = Headers(Host=origin.authority)
+        headers.extend(request.headers)
+        if isinstance(request.body, bytes):
+            if request.body or request.method in ("POST", "PUT", "PATCH"):
+                headers["Content-Length"] = str(len(request.body))
+        elif "Content-Length" not in headers:
+            headers["Transfer-Encoding"] = "chunked"
+        if upgraded:
+            headers.update(_UPGRADE)
+        elif proxy and not tls:
+            target = request.origin + target
+            headers.update(proxy_login(proxy))
+        head, key = head_bytes(f"{request.method} {target} HTTP/1.1", headers), (request.origin, tls, proxy)
+
+        if not upgraded and (connection := self._reuse(key, IDLE_SECONDS[care])):
+            result = await self._exchange(connection, key, head, request, None)
+            if care != "resend" or connection.heard or not isinstance(request.body, bytes):
+                return result
         try:
-            response = await self._session.request(
-                request.method,
-                URL(request.origin + request.target, encoded=True),
-                headers=request.headers,
-                data=body,
-                allow_redirects=False,
-                ssl=request.tls or tls or True,
-                proxy=proxy,
-                middlewares=() if may_resend else (_no_second_send,),
-            )
-        except _NEVER_SENT as error:
+            connection = await dial(origin.host, origin.port, tls, proxy, tunnel=bool(tls or upgraded))
+        except OSError as error:
             return not_connected(error)
-        except _FAILURES:
+        if connection.transport.is_closing():
+            return not_connected(ConnectionResetError())
+        return await self._exchange(connection, None if upgraded else key, head, request, upgraded)
+
+    async def _exchange(
+        self,
+        connection: Connection,
+        key: _Key | None,
+        head: bytes,
+        request: Request,
+        upgraded: Callable[[], Stream] | None,
+    ) -> Result:
+        body, upload = request.body, None
+        connection.expect(request.method)
+        connection.transport.write(head + body if isinstance(body, bytes) else head)
+        if not isinstance(body, bytes):
+            # A server may answer before it has read everything.
+            upload = asyncio.create_task(_upload(connection, body, "Content-Length" not in request.headers, False))
+
+        def release() -> None:
+            sent_all = not (upload and upload.cancel()) and not connection.transport.get_write_buffer_size()
+            if key and sent_all and connection.reusable:
+                connection.take()
+                connection.idle_since = monotonic()
+                self._idle.setdefault(key, []).append(connection)
+            elif sent_all:
+                connection.close()
+            else:
+                connection.transport.abort()
+
+        try:
+            status = connection.status or await connection.head()
+        except BaseException:
+            release()
+            raise
+        if not status or (status == 101 and not upgraded):
+            release()
             return cut_off()
-        headers = end_to_end(response.headers, keep_ours=True)
-        result = Result("answered", response.status, headers, reason=response.reason or "")
-        content = response.content
-        if not content.is_eof() or content.exception():
-            result.rest = _Download(response)
-        elif content.total_bytes:
-            result.body = content.read_nowait()
+        result = Result("answered", status, end_to_end(connection.headers, keep_ours=True), reason=connection.reason)
+        if status == 101 and upgraded:
+            result.headers.update(_UPGRADE)
+            upload = asyncio.create_task(_upload(connection, upgraded(), False, True))
+        if connection.ended and not connection.broken:
+            result.body = connection.take()
+            release()
+        else:
+            result.rest = _Download(connection, release)
         return result
 
-    async def close(self) -> None:
-        await self._session.close()
-        await asyncio.sleep(0)
+    def _reuse(self, key: _Key, idle_seconds: float) -> Connection | None:
+        idle = self._idle.get(key)
+        while idle and monotonic() - idle[-1].idle_since < idle_seconds:
+            if (connection := idle.pop()).reusable and not connection.transport.is_closing():
+                return connection
+        return None
+
+    async def _reap(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._close_idle(monotonic() - max(IDLE_SECONDS.values()))
+
+    def _close_idle(self, before: float) -> None:
+        for key, idle in list(self._idle.items()):
+            while idle and idle[0].idle_since <= before:
+                idle.pop(0).close()
+            if not idle:
+                del self._idle[key]
+
+    def close(self) -> None:
+        self._reaper.cancel()
+        self._close_idle(monotonic())

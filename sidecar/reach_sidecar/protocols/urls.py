@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 from typing import NamedTuple, Self
 from urllib.parse import unquote, urlsplit
 
@@ -35,6 +36,14 @@ class Origin(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.authority}"
+
+
+origin_of = lru_cache(256)(Origin.of)
+
+
+@lru_cache(256)
+def origin_at(url: str) -> Origin:
+    return Origin.of(*url.split("://"))
 
 
 def readings(path: str) -> list[Segments]:
