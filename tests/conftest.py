@@ -8,6 +8,7 @@ import trustme
 
 from reach_sidecar.testing.process import Sidecar
 from reach_sidecar.testing.server import Server
+from tests.support.valkey import ValkeyServer
 
 # A test's clients and sidecars get their proxy and trust settings from the test alone.
 for name in list(os.environ):
@@ -42,6 +43,13 @@ def reach(running, tmp_path_factory):
     yield start
     for sidecar in watched:
         assert "Traceback" not in sidecar.log(), sidecar.log()
+
+
+@pytest.fixture
+def valkey():
+    """An empty store for sidecars to share: `reach(policy, args=["--store", valkey.url])`."""
+    with ValkeyServer() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,10 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT.parent / "shared" / "data"
 
 
-def program(name):
-    """The path of a program. Without it the test skips, or fails under CI."""
-    found = shutil.which(name, path=f"{ROOT / '.tools' / 'bin'}{os.pathsep}{os.environ['PATH']}")
+def program(name, *substitutes):
+    """The path of a program, or of one that does as well. Without any the test skips, or fails under CI."""
+    path = f"{ROOT / '.tools' / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    found = next(filter(None, (shutil.which(each, path=path) for each in (name, *substitutes))), None)
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
     return found
