@@ -33,6 +33,7 @@ class Plugin:
     guard: bool
     default: bool
     grants: bool
+    whole_route: bool
     settings: type[Settings]
     ranks: Mapping[str, int]
     hooks: Mapping[str, pluggy.HookImpl]
@@ -86,13 +87,17 @@ def _describe(name: str, instance: object, hooks: dict[str, pluggy.HookImpl]) ->
     settings = getattr(instance, "Settings", Settings)
     if kind not in ("guard", "optimiser"):
         raise PluginError(f'plugin {name} must declare kind = "guard" (fails closed) or "optimiser" (fails open)')
-    if not isinstance(rank, int | dict):
+    if not isinstance(rank, int) and not (isinstance(rank, dict) and all(isinstance(n, int) for n in rank.values())):
         raise PluginError(f"plugin {name} must declare its rank: a number, or a number for each hook")
+    if isinstance(rank, dict) and (unknown := rank.keys() - HOOKS):
+        raise PluginError(f"plugin {name} ranks {unknown.pop()}, which is no hook; use one of: {', '.join(HOOKS)}")
     if not (isinstance(settings, type) and issubclass(settings, Settings)):
         raise PluginError(f"the Settings of plugin {name} must be a subclass of reach_sidecar.api.Settings")
     for hook, (shape, fits) in _SHAPES.items():
         if hook in hooks and not fits(hooks[hook].function):
             raise PluginError(f"the {hook} hook of plugin {name} must be {shape}")
     ranks = {hook: rank if isinstance(rank, int) else rank.get(hook, 0) for hook in hooks}
-    default, grants = (bool(getattr(instance, flag, False)) for flag in ("default", "grants"))
-    return Plugin(name, kind == "guard", default, grants, settings, ranks, hooks, inspect.getdoc(instance) or "")
+    default, grants, whole_route = (bool(getattr(instance, f, False)) for f in ("default", "grants", "whole_route"))
+    return Plugin(
+        name, kind == "guard", default, grants, whole_route, settings, ranks, hooks, inspect.getdoc(instance) or ""
+    )

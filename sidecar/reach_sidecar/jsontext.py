@@ -22,8 +22,11 @@ def _number(text: str) -> float | Decimal:
 
 def _one_value_a_key(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
-    if len(found) < len(pairs) and any(found[key] is not value and found[key] != value for key, value in pairs):
-        raise Unreadable("a key is given twice, with different values")
+    if len(found) < len(pairs):
+        # Compared as text, since Python takes true for 1.
+        last = {key: dumps(found[key], sort=True) for key in {k for k, value in pairs if found[k] is not value}}
+        if any(key in last and dumps(value, sort=True) != last[key] for key, value in pairs):
+            raise Unreadable("a key is given twice, with different values")
     return found
 
 
@@ -57,6 +60,11 @@ def loads(data: bytes | str | msgspec.Raw) -> Any:
 
 def load_arguments(data: bytes | str) -> Any:
     """Read a call's arguments, refusing what two parsers could read differently."""
+    if isinstance(data, str) and data[:1] == "{" and len(data) <= 2 * limits.NESTING:
+        # The usual case, quickly: with as many keys as colons, none is repeated.
+        value = loads(data)
+        if len(value) == data.count(":"):
+            return value
     value = _decode(_strict, data)
     if len(data) > 2 * limits.NESTING and too_deep(value):
         raise Unreadable(f"it is nested more than {limits.NESTING} deep")
