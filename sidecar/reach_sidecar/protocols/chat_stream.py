@@ -127,7 +127,9 @@ class ChatStream(dialect.Stream):
                 self._role_sent.add(index)
             if (text := delta.get("content")) and isinstance(text, str) and not index:
                 if self._gap:
-                    text = delta["content"] = "\n\n" + text
+                    # In a copy: the model's own words, which go back to it, have no gap.
+                    text = "\n\n" + text
+                    piece["delta"] = delta | {"content": text}
                     self._gap = False
                 self.shown.append(text)
         if not self.round:

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from email.parser import BytesParser
 from email.policy import HTTP
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlencode
+from urllib.parse import parse_qsl, quote, unquote_plus, urlencode
 
 from reach_sidecar import jsontext, limits
 from reach_sidecar.limits import Unreadable
 
 MAX_FIELDS = 10_000
 _NESTED = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\])+)")
+_TWO_SHAPES = "a field is given both as a value and as an object"
 
 
 def read_form(text: str, charset: str = "utf-8") -> dict[str, Any]:
@@ -46,7 +47,8 @@ def read_multipart(content_type: str, body: bytes) -> dict[str, Any]:
 def _nest(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """`a[b]=1` is an object; `a[]=1`, `a[0]=1` and a repeated `a` are lists."""
     root: dict[str, Any] = {}
-    nested = False
+    # The objects that brackets have made, which a file's description is not.
+    nested: set[int] = set()
     for key, value in pairs:
         match = _NESTED.fullmatch(key) if key.endswith("]") else None
         *parents, last = [match[1], *match[2][1:-1].split("][")] if match else [key]
@@ -54,12 +56,14 @@ def _nest(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise Unreadable(f"it is nested more than {limits.NESTING} deep")
         node = root
         for step in parents:
-            nested, node = True, node.setdefault(step or str(len(node)), {})
-            if not isinstance(node, dict):
-                raise Unreadable("a field is given both as a value and as an object")
+            if not isinstance(node := node.setdefault(step or str(len(node)), {}), dict):
+                raise Unreadable(_TWO_SHAPES)
+            nested.add(id(node))
         last = last or (str(len(node)) if parents else "")
         if last not in node:
             node[last] = value
+        elif id(node[last]) in nested:
+            raise Unreadable(_TWO_SHAPES)
         elif isinstance(node[last], list):
             node[last].append(value)
         else:
@@ -74,17 +78,32 @@ def _with_lists(node: Any) -> Any:
     return [node[str(at)] for at in range(len(node))] if all(str(at) in node for at in range(len(node))) else node
 
 
-def write_form(values: dict[str, Any]) -> str:
-    pairs = [pair for key, value in values.items() for pair in _flatten(key, value, top=True)]
+def write_form(values: dict[str, Any], old: str = "") -> str:
+    """Fields keep the place and spelling that they have in `old`: to a server, `a`, `a[]` and `a[0]` may differ."""
+    before, unwritten, fields = read_form(old), dict(values), []
+    same = {name for name in before if values.get(name) == before[name]}
+    for field in old.split("&"):
+        for name in read_form(field):
+            key, value = unquote_plus(field.partition("=")[0]), unwritten.pop(name, None)
+            repeats = key in (name, name + "[]")
+            fields.append(field if name in same else _written(key if repeats else name, value, repeats))
+    fields += [_written(name, value, repeats=True) for name, value in unwritten.items()]
+    return "&".join(filter(None, fields))
+
+
+def _written(key: str, value: Any, repeats: bool) -> str:
+    """With `repeats`, a list of plain values is the same key over again."""
+    repeats = repeats and isinstance(value, list) and not any(isinstance(item, dict | list) for item in value)
+    pairs = [pair for item in (value if repeats else [value]) for pair in _flatten(key, item)]
     return urlencode(pairs, quote_via=quote, errors="surrogateescape")
 
 
-def _flatten(key: str, value: Any, top: bool = False) -> Iterator[tuple[str, str]]:
+def _flatten(key: str, value: Any) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for name, item in value.items():
             yield from _flatten(f"{key}[{name}]", item)
     elif isinstance(value, list):
         for at, item in enumerate(value):
-            yield from _flatten(key if top and not isinstance(item, dict | list) else f"{key}[{at}]", item)
+            yield from _flatten(f"{key}[{at}]", item)
     elif value is not None:
         yield key, jsontext.as_text(value)

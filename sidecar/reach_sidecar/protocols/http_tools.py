@@ -16,6 +16,7 @@ from reach_sidecar.protocols.urls import Endpoint
 
 _OVERRIDES = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
 _BODILESS = ("GET", "HEAD", "DELETE")
+_UTF8 = "utf-8-sig"
 
 
 class Location(FieldPath):
@@ -53,7 +54,7 @@ class Parts:
         self.body: Any = None
         self.form = False
         self.flaw: str | None = None
-        self._opaque = request.body
+        self._opaque, self._text, self._charset = request.body, "", _UTF8
         try:
             if query := request.target.partition("?")[2]:
                 self.query = forms.read_form(query)
@@ -69,7 +70,7 @@ class Parts:
     def _read_body(self, body: bytes, content_type: str) -> None:
         kind = content_type.partition(";")[0].strip().lower()
         named = re.search(r"(?i)charset=\"?([\w-]+)", content_type)
-        charset = named[1] if named and named[1].lower() not in ("utf-8", "utf8") else "utf-8-sig"
+        charset = self._charset = named[1] if named and named[1].lower() not in ("utf-8", "utf8") else _UTF8
         if len(self.request.headers.getall("Content-Type", ())) > 1:
             raise Unreadable("it has two Content-Type headers")
         if kind == "multipart/form-data":
@@ -86,7 +87,7 @@ class Parts:
             if is_form and re.search(r"&[^&\"]*=", text):
                 raise Unreadable("its body reads both as JSON and as a form")
         elif is_form:
-            self.body, self.form = forms.read_form(text, charset.removesuffix("-sig")), True
+            self.body, self.form, self._text = forms.read_form(text, charset.removesuffix("-sig")), True, text
         else:
             raise Unreadable("its body is neither JSON nor a form")
 
@@ -134,6 +135,8 @@ class Parts:
             if name in old and jsontext.dumps(old[name]) == (b"" if new is MISSING else jsontext.dumps(new)):
                 continue
             spots = [FieldPath("", (part, name)) for part in ("path", "query", "body")]
+            if name == "body" and not isinstance(self.body, dict | None):
+                spots.append(FieldPath("", ("body",)))
             spots = [link] if (link := links.get(name)) else [s for s in spots if s.get(places) is not MISSING]
             for spot in spots:
                 in_text = new is not MISSING and (self.form or spot.steps[0] != "body")
@@ -145,15 +148,15 @@ class Parts:
         if places["path"] != before["path"]:
             path = base + _fill(endpoint, places["path"])
         if places["query"] != before["query"]:
-            query = forms.write_form(places["query"])
+            query = forms.write_form(places["query"], query)
         request = replace(request, target=f"{path}?{query}" if query else path)
         if places["headers"] != before["headers"]:
             request.headers = Headers(places["headers"])
         if jsontext.dumps(places["body"]) == jsontext.dumps(before["body"]):
             return request
-        if "multipart" in request.headers.get("Content-Type", "").lower():
-            raise Unreadable("a multipart body cannot be rewritten")
-        body = forms.write_form(places["body"]).encode() if self.form else jsontext.dumps(places["body"])
+        if "multipart" in request.headers.get("Content-Type", "").lower() or self._charset != _UTF8:
+            raise Unreadable("a body that is multipart, or is not UTF-8, cannot be rewritten")
+        body = forms.write_form(places["body"], self._text).encode() if self.form else jsontext.dumps(places["body"])
         return replace(request, headers=encodings.for_new_body(request.headers), body=body)
 
 

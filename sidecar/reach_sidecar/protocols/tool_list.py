@@ -30,7 +30,10 @@ def edit_tools(request: ModelRequest, draft: Draft, edits: Sequence[ToolEdit]) -
             _named(entry)["description"] = described[name]
             tools.append(entry)
         elif entry.get("type") == "namespace":
-            if kept := [tool for tool in objects(entry.get("tools")) if f"{name}.{_name(tool)}" not in dropped]:
+            members = {f"{name}.{_name(tool)}": tool for tool in objects(entry.get("tools"))}
+            for member in members.keys() & described:
+                members[member]["description"] = described[member]
+            if kept := [tool for member, tool in members.items() if member not in dropped]:
                 tools.append(entry | {"tools": kept})
         else:
             tools.append(raw)
