@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from reach_sidecar import limits
 from reach_sidecar.catalogue import Catalogue
 from reach_sidecar.declared import Route, Tool
@@ -123,6 +125,7 @@ class _Compiler:
             self._fault(node, f"an HTTP request is one tool's; give {name} an exact name, and no mcp: key")
         if not isinstance(spec.parameters, dict | bool | None):
             self._fault(given["parameters"], "parameters must be a JSON Schema, as in {type: object, properties: {}}")
+            spec = msgspec.structs.replace(spec, parameters=None)
         effect = spec.effect or (spec.http and ("read" if spec.http.method in ("GET", "HEAD") else "write"))
         effect = effect or ("write" if spec.risk else None)
         names = {
@@ -141,12 +144,12 @@ class _Compiler:
         seen = {"llm": list(self._tools.values()), "mcp": own + routeless, "http": own}[route.route.kind]
         for entry in seen:
             self._place(route, entry)
-        # One binding stands for each such plugin: one that is enforced, if there is any.
-        of_tools = sorted(
-            (b for entry in seen for b in route.places[entry].bindings), key=lambda b: b.settings.mode == "enforce"
-        )
-        on_for_all = {binding.plugin for binding in route.places[None].bindings}
-        route.places[None].for_tools = list({b.plugin: b for b in of_tools if b.plugin not in on_for_all}.values())
+        # One binding stands for each plugin that is on somewhere: one that is enforced, if there is any.
+        everywhere = [binding for place in route.places.values() for binding in place.bindings]
+        on_somewhere = {b.plugin: b for b in sorted(everywhere, key=lambda b: b.settings.mode == "enforce")}
+        for place in route.places.values():
+            on_here = {binding.plugin for binding in place.bindings}
+            place.for_tools = [binding for plugin, binding in on_somewhere.items() if plugin not in on_here]
         for entry in own:
             self._check(entry.layer, route.places[entry], route.route)
         if route.route.kind == "mcp":
@@ -184,7 +187,7 @@ class _Compiler:
             entry,
             [binding for binding in bindings if binding],
             mode_of(layers) == "shadow",
-            next((level.time_limit for level in levels if level.time_limit), None),
+            next((level.time_limit for level in levels if level.time_limit and mode_of(layers) == "enforce"), None),
             next((level.outcome for level in levels if level.outcome), None),
             next((level.refusal_status for level in levels if level.refusal_status), None),
         )

@@ -9,6 +9,9 @@ from reach_sidecar.policy.spec import PolicySpec, RouteSpec, ToolSpec
 from reach_sidecar.policy.typed import fields_of
 from reach_sidecar.settings import Section
 
+# A key with nothing under it stands for an empty one.
+_MAPPING, _LIST = ["object", "null"], ["array", "null"]
+
 
 def _describe(info: Any) -> dict[str, Any]:
     inspect = msgspec.inspect
@@ -20,10 +23,10 @@ def _describe(info: Any) -> dict[str, Any]:
         case inspect.UnionType():
             return {"anyOf": [_describe(option) for option in info.types]}
         case inspect.DictType():
-            return {"type": "object", "additionalProperties": _describe(info.value_type)}
+            return {"type": _MAPPING, "additionalProperties": _describe(info.value_type)}
         case inspect.ListType() | inspect.VarTupleType():
             item = _describe(info.item_type)
-            return {"anyOf": [{"type": "array", "items": item}, item]}
+            return {"anyOf": [{"type": _LIST, "items": item}, item]}
         case inspect.LiteralType():
             return {"enum": list(info.values)}
         case inspect.CustomType():
@@ -40,7 +43,7 @@ def _describe(info: Any) -> dict[str, Any]:
 def section_schema(section: type[Section], **given: Any) -> dict[str, Any]:
     fields = fields_of(section)
     return {
-        "type": "object",
+        "type": "object" if any(field.required for field in fields.values()) else _MAPPING,
         "properties": {
             key: given.get(key) or _describe(msgspec.inspect.type_info(field.type)) for key, field in fields.items()
         },
@@ -54,17 +57,17 @@ def policy_schema(catalogue: Catalogue) -> dict[str, Any]:
     plugins = {
         name: {
             "description": plugin.doc.partition("\n")[0],
-            "anyOf": [{"type": "boolean"}, section_schema(plugin.settings) | {"required": []}],
+            "anyOf": [{"type": "boolean"}, section_schema(plugin.settings) | {"type": "object", "required": []}],
         }
         for name, plugin in catalogue.items()
     }
     shared = {"$ref": "#/$defs/plugins"}
-    routes = {"type": "array", "items": section_schema(RouteSpec, plugins=shared)}
-    tools = {"type": "object", "additionalProperties": section_schema(ToolSpec, plugins=shared)}
+    routes = {"type": _LIST, "items": section_schema(RouteSpec, plugins=shared)}
+    tools = {"type": _MAPPING, "additionalProperties": section_schema(ToolSpec, plugins=shared)}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "Agent-Reach policy",
         **section_schema(PolicySpec, plugins=shared, routes=routes, tools=tools),
         "patternProperties": {"^x-": {}},
-        "$defs": {"plugins": {"type": "object", "properties": plugins, "additionalProperties": False}},
+        "$defs": {"plugins": {"type": _MAPPING, "properties": plugins, "additionalProperties": False}},
     }

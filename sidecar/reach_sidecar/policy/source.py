@@ -15,6 +15,11 @@ from reach_sidecar import limits
 _CONSTANTS: dict[str, Any] = dict.fromkeys(["", "~", "null", "Null", "NULL"])
 _CONSTANTS |= dict.fromkeys(["true", "True", "TRUE"], True) | dict.fromkeys(["false", "False", "FALSE"], False)
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_SLIPS = {
+    "\t": "indent with spaces, not tabs",
+    "\xa0": "replace the no-break space on this line or the one above with a plain space",
+    "```": "remove the ``` lines around it",
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -125,8 +130,10 @@ def read(data: bytes, faults: list[Fault]) -> Node | None:
     except yaml.MarkedYAMLError as error:
         mark, lines = error.problem_mark, data.splitlines()
         line = min(mark.line + 1 if mark else 1, len(lines))
-        tabs = b"\t" in lines[line - 1]
-        mend = "indent with spaces, not tabs" if tabs else "check the indentation, and quote text that holds : { [ or *"
+        # The parser may stumble only on the line after the slip.
+        near = b"".join(lines[max(0, line - 2) : line])
+        usual = "check the indentation, and quote text that holds : { [ or *"
+        mend = next((mend for slip, mend in _SLIPS.items() if slip.encode() in near), usual)
         faults.append(Fault(line, f"this is not valid YAML ({error.problem}); {mend}"))
     except yaml.reader.ReaderError as error:
         line = data[: error.position].count(b"\n") + 1

@@ -1,6 +1,7 @@
 """Nodes to typed settings, with every fault and its mend."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 from functools import cache
 from types import NoneType, UnionType
@@ -18,7 +19,7 @@ _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 def suggest(given: str, known: Iterable[str]) -> str:
     known = list(known)
-    if close := difflib.get_close_matches(given.lower(), known, 1):
+    if close := difflib.get_close_matches(unicodedata.normalize("NFKC", given).lower(), known, 1):
         return f"did you mean {close[0]}?"
     return f"use one of: {', '.join(known[:20])}" if known else "there are none"
 
@@ -86,7 +87,8 @@ class Converter:
         try:
             return msgspec.convert(value, kind) if type(value) in (int, float, str) else value
         except msgspec.ValidationError as error:
-            return self.fault(node, f"{name} must be {str(error).split('` ', 1)[-1]}; got {node.text}")
+            rule = f"be {str(error).split('` ', 1)[-1]}".replace("be matching regex", "match")
+            return self.fault(node, f"{name} must {rule}; got {node.text}")
 
     def _scalar(self, node: Node, kind: Any, name: str) -> Any:
         text = None if node.value is None else node.text
@@ -94,7 +96,8 @@ class Converter:
             options = {str(option): option for option in get_args(kind)}
             if text in options:
                 return options[text]
-            return self.fault(node, f"{name} cannot be {text or 'that'}; {suggest(text or '', options)}")
+            given = text or ("empty" if node.value in (None, "") else "a list or a mapping")
+            return self.fault(node, f"{name} cannot be {given}; {suggest(text or '', options)}")
         if _is_a(kind, Parsed) and text is not None:
             try:
                 return kind.parse(text)
