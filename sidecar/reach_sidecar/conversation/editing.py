@@ -35,8 +35,8 @@ class Editor:
         # The tools that the sidecar serves in this conversation.
         self.offered: dict[str, ToolSpec] = {}
         self.dropped: frozenset[str] = frozenset()
-        # True once there is something new that a crash must not lose.
-        self.has_news = False
+        # True if a crash must not lose this turn. Earlier edits are found again only through the latest reply.
+        self.has_news = state.is_edited
 
     def _store(self, value: Any) -> str:
         data = jsontext.dumps(value)
