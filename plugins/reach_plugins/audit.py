@@ -1,4 +1,7 @@
+import asyncio
 import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,6 +24,16 @@ from reach_sidecar.api import (
 
 FORMAT = 1
 MAX_NAME = 200
+SNAPSHOT_SECONDS = 5.0
+
+
+class Snapshot(api.Section, frozen=True):
+    """A read tool that shows what a write changes. It gets those of the write's arguments that it names."""
+
+    tool: str
+    # For an argument that the write calls something else: the read's name for it, and where the write has it.
+    args: dict[str, FieldPath] = {}
+    fields: tuple[FieldPath, ...] = ()
 
 
 class Audit:
@@ -32,6 +45,22 @@ class Audit:
 
     class Settings(api.Settings, frozen=True):
         fields: tuple[FieldPath, ...] = ()
+        before_after: str | Snapshot | None = None
+
+        @property
+        def snapshot(self) -> Snapshot | None:
+            return Snapshot(self.before_after) if isinstance(self.before_after, str) else self.before_after
+
+    @hookimpl
+    def check(self, tools: Mapping[str, Tool], settings: Settings, named: bool) -> str | None:
+        if not (named and settings.snapshot):
+            return None
+        read = tools.get(settings.snapshot.tool)
+        return (
+            None
+            if read and read.route and read.effect == "read"
+            else "before_after must name a declared read tool that has a route"
+        )
 
     @hookimpl
     def applies(self, tool: Tool | None, hook: str) -> bool:
@@ -43,11 +72,48 @@ class Audit:
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: Settings, services: Services) -> Result:
+        snapshot = settings.snapshot if settings.mode == "enforce" else None
+        before = snapshot and await _look(snapshot, call, services)
         event = call.event("attempt", "sending", attempt=call.attempts + 1)
         if not await services.journal.commit(_line(event, settings, services)) and settings.mode == "enforce":
             reason = "the audit cannot be written"
             return Result.refusing(Refusal("unavailable", f"Not sent: {reason}.", reason, retry_after=1), "audit")
-        return await send(call)
+        result = await send(call)
+        if snapshot and result.delivery != "not_sent" and not result.refused:
+            # After a timeout the write may still be running, and the caller has waited long enough.
+            after = None if result.later else await _look(snapshot, call, services)
+            change = _change(before, after, snapshot.fields or settings.fields, services)
+            call.report("change", "seen" if None not in (before, after) else "partial", before_after=change)
+        return result
+
+
+async def _look(snapshot: Snapshot, write: Call, services: Services) -> Any:
+    """None if the read fails. That never stops the write."""
+    read = services.engine.tool(snapshot.tool)
+    given = write.arguments if isinstance(write.arguments, dict) else {}
+    arguments = {name: value for name, value in given.items() if read and name in read.argument_names}
+    with suppress(TimeoutError, api.Unreadable):
+        async with asyncio.timeout(SNAPSHOT_SECONDS):
+            result = await services.engine.call(
+                snapshot.tool, arguments | _renamed(snapshot, given), write.caller, write
+            )
+        return None if result.failed else result.data()
+    return None
+
+
+def _renamed(snapshot: Snapshot, given: Any) -> dict[str, Any]:
+    return {name: found for name, field in snapshot.args.items() if (found := field.get(given)) is not MISSING}
+
+
+def _change(before: Any, after: Any, fields: tuple[FieldPath, ...], services: Services) -> dict[str, Any]:
+    """The listed fields or, with none listed, hashes. The names of the fields that changed are shown either way."""
+
+    def shown(value: Any) -> Any:
+        return None if value is None else _listed(fields, value) if fields else _keyed_hash(value, services)
+
+    comparable = isinstance(before, dict) and isinstance(after, dict)
+    changed = [key for key in before | after if before.get(key) != after.get(key)][:MAX_NAME] if comparable else None
+    return {"before": shown(before), "after": shown(after), "changed": changed}
 
 
 def _keyed_hash(value: Any, services: Services) -> str:

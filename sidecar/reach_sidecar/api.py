@@ -10,7 +10,7 @@ from reach_sidecar.fields import MISSING, FieldPath
 from reach_sidecar.hookspecs import hookimpl
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.lru import Lru
-from reach_sidecar.messages import Broken, Headers, Request, Result
+from reach_sidecar.messages import Broken, Headers, Request, Result, Stream
 from reach_sidecar.refusals import Refusal
 from reach_sidecar.secrets import Secret, SecretError
 from reach_sidecar.services import AdminError, Services
@@ -77,6 +77,7 @@ __all__ = [
     "Settings",
     "Store",
     "StoreError",
+    "Stream",
     "Tool",
     "ToolSpec",
     "Turn",

@@ -1,13 +1,12 @@
 """A tool call, and the verdicts that plugins pass on it."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from reach_sidecar.declared import Route, Tool
-from reach_sidecar.events import Caller, Event, new_id
+from reach_sidecar.events import NOBODY, Caller, Event, new_id
 from reach_sidecar.messages import Request, Result
 from reach_sidecar.refusals import Refusal
 
@@ -50,14 +49,16 @@ class Link(msgspec.Struct, gc=False):
     user_turn: str
     reply: str
     nth: int = 0
+    # A name for the history that the reply answered, and whether the model's id is one that no other call has.
+    prompt: str = ""
+    unique: bool = False
     # What this session did before this time may have been done by another conversation with the same history.
     since: float = 0
     # True if the request could as well be another conversation's. `session` then only keeps the count right.
     ambiguous: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class Call:
+class Call(msgspec.Struct, eq=False):
     """A call is `proposed` by the model, or `executing` as an HTTP or MCP request.
 
     Every request on a route is wrapped as a call. One that is no tool call, such as a model request, has no name.
@@ -79,8 +80,8 @@ class Call:
     schema: Any = None
     # False when the tools on offer are known, and this is not one of them.
     offered: bool = True
-    caller: Caller = field(default_factory=Caller)
-    id: str = field(default_factory=new_id)
+    caller: Caller = NOBODY
+    id: str = msgspec.field(default_factory=new_id)
     turn: "Turn | None" = None
     link: Link | None = None
     # How it was linked, or why it was not.
@@ -93,7 +94,7 @@ class Call:
     own: bool = False
     # How often it has gone upstream so far.
     attempts: int = 0
-    receipt: Receipt = field(default_factory=Receipt)
+    receipt: Receipt = msgspec.field(default_factory=Receipt)
     # The engine's own: where events go, how the call is sent, and how its last attempt ended.
     observe: Callable[[Event], None] = lambda event: None
     transport: Send | None = None

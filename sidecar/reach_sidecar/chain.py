@@ -57,7 +57,7 @@ class Chain:
         services: Services,
         for_tools: Sequence[Binding] = (),
     ) -> None:
-        """`for_tools` are plugins that are on only for some of the route's tools. They too may edit its requests."""
+        """`for_tools` are plugins that are off here, but on elsewhere on the route."""
 
         def steps(hook: str, *passed: str, more: Sequence[Binding] = ()) -> list[Step]:
             having = [b for b in (*bindings, *more) if hook in b.plugin.hooks]
@@ -83,7 +83,7 @@ class Chain:
         asked_for = {b.plugin.name for b in bindings if not b.plugin.default}
         self.strict = any(s.guard and not s.shadow and s.plugin in asked_for for s in self.judges)
         self.send: Send = self._carry_out
-        for step in reversed(steps("wrap", "call", "send")):
+        for step in reversed(steps("wrap", "call", "send", more=[b for b in for_tools if b.plugin.whole_route])):
             self.send = _wrapped(step, self.send)
 
     def observe(self, event: Event) -> None:

@@ -23,6 +23,9 @@ class Caller(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         return Caller(self.session, self.actor, trace, self.roles)
 
 
+NOBODY = Caller()
+
+
 class Event(msgspec.Struct, gc=False):
     """Something that happened. Only `arguments` and `before_after` may hold a user's or a model's values."""
 
@@ -30,7 +33,7 @@ class Event(msgspec.Struct, gc=False):
     status: str
     id: str | None = None
     route: str | None = None
-    caller: Caller = Caller()
+    caller: Caller = NOBODY
     tool: str | None = None
     # False when only the model vouches for the tool's name, so it must not become a label.
     known_tool: bool = False

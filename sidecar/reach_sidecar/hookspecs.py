@@ -7,6 +7,7 @@ A plugin is a plain class, named by its entry point in the group `reach`. It dec
     Settings   optional: a subclass of `Settings`, which types its part of the policy
     default    optional: True if it is on unless a policy turns it off
     grants     optional: True if it lends the agent access; a route with tools then denies undeclared writes
+    whole_route  optional: True if, being on for one tool, its `wrap` must see all of the route, with `settings` None
 
 A hook takes only the arguments that it wants. `settings` are those in force for this route and tool.
 `edit_request`, `judge`, `serve` and `edit_result` may be plain functions or coroutines.

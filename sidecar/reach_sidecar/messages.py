@@ -4,12 +4,12 @@ import asyncio
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 from urllib.parse import urlsplit
 
 from multidict import CIMultiDict
 
-from reach_sidecar import limits
+from reach_sidecar import jsontext, limits
 from reach_sidecar.refusals import CODES, Refusal
 
 Headers = CIMultiDict[str]
@@ -71,6 +71,8 @@ class Result:
     failed: bool = False
     refused: bool = False
     retryable: bool = False
+    # True if the work may or may not have been done: no answer came, or one such as 503, which can follow a commit.
+    in_doubt: bool = False
     # A write that outlasted its timeout stays open; this is how it ends.
     later: "asyncio.Future[Result] | None" = None
 
@@ -78,10 +80,9 @@ class Result:
     def refusing(
         cls, refusal: Refusal, plugin: str | None = None, delivery: Delivery = "not_sent", *, retryable: bool = False
     ) -> Self:
-        status = CODES[refusal.code].status
-        return cls(
-            delivery, status, plugin=plugin, code=refusal.code, refusal=refusal, failed=True, retryable=retryable
-        )
+        result = cls(delivery, CODES[refusal.code].status, plugin=plugin, code=refusal.code, refusal=refusal)
+        result.failed, result.retryable, result.in_doubt = True, retryable, delivery == "unknown"
+        return result
 
     @property
     def is_event_stream(self) -> bool:
@@ -105,6 +106,18 @@ class Result:
             raise
         finally:
             self.body = b"".join(parts)
+
+    def data(self) -> Any:
+        """A whole, plain body as a value: for MCP, what the tool itself returned. Raises `Unreadable`."""
+        value = jsontext.loads(self.body)
+        if not (isinstance(value, dict) and value.get("jsonrpc") and isinstance(inner := value.get("result"), dict)):
+            return value
+        match inner:
+            case {"structuredContent": structured}:
+                return structured
+            case {"content": [{"text": str(text)}]} if text.startswith(("{", "[")):
+                return jsontext.loads(text)
+        return inner
 
     def close(self) -> None:
         """Let go of a body that will not be read."""

@@ -51,6 +51,9 @@ class Engine(Protocol):
     def settings(self, kind: type[S]) -> list[tuple[Route, Tool | None, S]]:
         """Each route, and each tool of a route, that the plugin with this class of settings is on for."""
 
+    def route_settings(self, route: Route, kind: type[S]) -> S | None:
+        """A plugin's settings for a route itself, before any tool overrides them."""
+
     def report(self, event: Event) -> None:
         """Tell the observers of something that belongs to no call in progress."""
 

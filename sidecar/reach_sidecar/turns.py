@@ -1,14 +1,13 @@
 """A model request in no provider's shape, and the edits that plugins ask for."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
 
 from reach_sidecar import jsontext
 from reach_sidecar.declared import Route, Tool
-from reach_sidecar.events import Caller, Event, new_id
+from reach_sidecar.events import NOBODY, Caller, Event, new_id
 from reach_sidecar.refusals import Refusal
 from reach_sidecar.settings import S
 
@@ -68,16 +67,15 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         return Usage(self.input + other.input, self.output + other.output, self.cached + other.cached)
 
 
-@dataclass(slots=True, eq=False)
-class Turn:
+class Turn(msgspec.Struct, eq=False):
     """One request from the agent to its model, however many times the sidecar then asks."""
 
     route: Route
     messages: Sequence[Message] = ()
-    tools: Mapping[str, ToolSpec] = field(default_factory=dict)
+    tools: Mapping[str, ToolSpec] = {}
     model: str = ""
-    caller: Caller = field(default_factory=Caller)
-    id: str = field(default_factory=new_id)
+    caller: Caller = NOBODY
+    id: str = msgspec.field(default_factory=new_id)
     # Where the messages that the model has not seen begin. Only these can be edited.
     fresh: int = 0
     # True once the model has seen the tool list. It is then edited as it was the first time.
@@ -85,7 +83,7 @@ class Turn:
     # The tools that edits have taken out of the model's view.
     dropped: frozenset[str] = frozenset()
     # Small JSON values, under each plugin's name, that come back with the conversation's next turn.
-    kept: dict[str, Any] = field(default_factory=dict)
+    kept: dict[str, Any] = {}
     # True if the session's name is our own. What it did before `since` may have been another conversation's doing.
     minted: bool = True
     since: float = 0

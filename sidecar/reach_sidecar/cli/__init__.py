@@ -2,7 +2,7 @@
 
 import click
 
-from reach_sidecar.cli import policies, serving
+from reach_sidecar.cli import operating, policies, serving
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -19,5 +19,5 @@ def demo() -> None:
     raise SystemExit(run())
 
 
-for command in (serving.run, serving.exec_, policies.check, policies.schema):
+for command in (serving.run, serving.exec_, policies.check, policies.schema, operating.writes):
     main.add_command(command)

@@ -34,29 +34,28 @@ def _gist(reply: Message) -> str:
     return "\0".join([f"{call.id}\0{call.name}" for call in reply.calls]) or "".join(reply.text.split())
 
 
-def _outline(messages: Sequence[Message]) -> bytes:
-    """Without system prompts, which hold the time, and results, which agents prune."""
-    parts: list[str] = []
-    for message in messages:
-        if message.calls:
-            for call in message.calls:
-                parts += (call.id, call.arguments)
-        elif message.role in ("user", "assistant"):
-            parts.append(message.text)
-    return _bytes("\0".join([*parts, ""]))
-
-
 class History:
     def __init__(self, messages: Sequence[Message], caller: Caller) -> None:
         self.messages = messages
-        self._replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
-        # Where the messages after the model's last reply begin.
-        self.tail = self._replies[-1] + 1 if self._replies else 0
+        self.is_anonymous = caller.session is None
         self.owner = f"{caller.session}\0{caller.actor}\0"
-        cut = max(0, self.tail - 1)
-        running = hashlib.sha256(_bytes(self.owner) + _outline(messages[:cut]))
-        self._before_last_reply = running.hexdigest() if self._replies else ""
-        running.update(_outline(messages[cut:]))
+        self._replies: list[int] = []
+        # The history in outline: without system prompts, which hold the time, and results, which agents prune.
+        parts, cut = [self.owner], 0
+        for at, message in enumerate(messages):
+            if message.role == "assistant":
+                self._replies.append(at)
+                cut = len(parts)
+            if message.calls:
+                for call in message.calls:
+                    parts += (call.id, call.arguments)
+            elif message.role == "user" or message.role == "assistant":
+                parts.append(message.text)
+        # Where the messages after the model's last reply begin.
+        self.tail = self._replies[-1] + 1 if cut else 0
+        running = hashlib.sha256(_bytes("\0".join(parts[:cut])))
+        self._before_last_reply = running.hexdigest() if cut else ""
+        running.update(_bytes("\0" * bool(cut) + "\0".join(parts[cut:])))
         self.digest = running.hexdigest()
 
     @property

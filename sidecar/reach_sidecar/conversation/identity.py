@@ -7,12 +7,11 @@ from urllib.parse import unquote
 
 from reach_sidecar import jsontext
 from reach_sidecar.conversation.tokens import Verifier
-from reach_sidecar.events import Caller
+from reach_sidecar.events import NOBODY, Caller
 from reach_sidecar.fields import MISSING
 from reach_sidecar.policy.spec import IdentitySpec, SourceSpec
 
 MAX_CHARS = 256
-NOBODY = Caller()
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
 
 

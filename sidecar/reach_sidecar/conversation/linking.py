@@ -55,6 +55,8 @@ class _LocalRows:
 
 def _loosely(value: Any) -> Any:
     """One form for what a tool's code may spell differently: 5, 5.0 and "5"; null and absent; one item and [it]."""
+    if type(value) is int:
+        return str(value)
     if isinstance(value, dict):
         return {key: found for key, item in value.items() if (found := _loosely(item)) is not None} or None
     if isinstance(value, list):

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from reach_sidecar import jsontext
 from reach_sidecar.clock import Clock
 from reach_sidecar.conversation.history import History
 from reach_sidecar.conversation.memory import Memory
@@ -33,6 +34,8 @@ class State(msgspec.Struct, omit_defaults=True):
 
     session: str
     trace: str = ""
+    # Names for the history that the reply answered, and for the latest user message in it.
+    prompt: str = ""
     user_turn: str = ""
     since: float = 0
     at: float = 0
@@ -79,10 +82,12 @@ class Sessions:
                 state.session = taken if taken and (found.calls or found.since) else new_id()
                 state.since = self._clock.now() if state.session == taken else 0
         state.session = caller.session or state.session
+        # The same history gives the same name, so a turn that is generated again is not a new one.
+        state.prompt = history.digest[:32]
+        if request.chained_to:
+            state.prompt = jsontext.digest(history.digest, request.chained_to, request.appends_upstream and state.at)
         if history.has_new_user_message or not state.user_turn:
-            # The same history gives the same name, so a turn that is generated again is not a new one.
-            state.user_turn = history.digest[:24] + (request.chained_to or "")[-24:]
-            state.user_turn += found.user_turn[:8] if found and request.appends_upstream else ""
+            state.user_turn = state.prompt
             state.trace = new_id(128)
         state.trace = caller.trace or state.trace
         return state, direct
@@ -107,6 +112,7 @@ class Sessions:
 
     def file(self, state: State, history: History, reply: Message, chain_id: str | None) -> None:
         """`reply` is as the agent got it, and `chain_id` is what it may send as `previous_response_id`."""
+        is_new = not state.at and history.is_anonymous
         state.at = now = self._clock.now()
         ttl = EDITED_TTL if state.is_edited else PLAIN_TTL
         if chain_id:
@@ -117,10 +123,11 @@ class Sessions:
             shared = earlier is not None and (earlier.shared or earlier.session != state.session)
             self._memory.keep(loose, msgspec.structs.replace(state, shared=shared), ttl)
         earlier = self._memory.local(exact)
-        others = (
-            earlier.waiting[-MAX_TWINS:] if earlier and earlier.waiting and now - earlier.at < WAITING_SECONDS else []
-        )
-        waiting = others if state.session in others else [*others, state.session]
+        # The list is handed on, not copied: the entry that held it is replaced.
+        waiting = earlier.waiting if earlier and earlier.waiting and now - earlier.at < WAITING_SECONDS else []
+        if is_new or state.session not in waiting:
+            waiting.append(state.session)
+            del waiting[:-MAX_TWINS]
         self._memory.keep(exact, msgspec.structs.replace(state, waiting=waiting, shared=len(waiting) > 1), ttl)
 
 

@@ -9,7 +9,7 @@ from reach_sidecar.calls import Hold, Refuse
 from reach_sidecar.conversation.editing import Editor
 from reach_sidecar.conversation.history import History
 from reach_sidecar.conversation.sessions import State
-from reach_sidecar.events import new_id
+from reach_sidecar.events import Event, new_id
 from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.execution import answer, new_call, refusal_for
 from reach_sidecar.gateway.judging import Judge, Judged
@@ -48,9 +48,9 @@ class Asking:
         self._judged: list[Judged] = []
         self._rounds, self._reasks, self._started = 0, 0, perf_counter()
         self._usages: list[Usage] = []
-        self._status = "abandoned"
         self._outlet: Outlet = WholeOutlet(visit.exchange, request)
-        self._outcome: dict[str, object] = {}
+        # What the audit will say of the turn.
+        self._event = Event("turn", "abandoned", turn.id, turn.route.name, turn.caller)
 
     async def run(self, draft: Draft | None, own: tuple[str, Answer] | None) -> None:
         """`draft` is the edited request, and `own` a plugin's answer in place of the model's."""
@@ -58,13 +58,22 @@ class Asking:
             if not (own and await self._answer(draft, *own)):
                 await self._converse(draft)
         except (Broken, Unreadable):
-            self._status = "error"
+            self._event.status = "error"
             raise Broken from None
         finally:
             self._outlet.close()
-            for item in self._judged:
-                item.call.receipt.settle(False)
+            self._withdraw()
             self._report()
+
+    def _withdraw(self) -> None:
+        """Tell plugins of the calls that did not reach the agent, the last first, so that they can undo in order."""
+        for item in reversed(self._judged):
+            item.call.receipt.settle(False)
+
+    def _ended(self, status: str, plugin: str | None, refusal: Refusal | None) -> None:
+        self._event.status, self._event.plugin = status, plugin
+        if refusal:
+            self._event.code, self._event.reason = refusal.code, refusal.reason
 
     def _report(self) -> None:
         if self._outlet.late_usage:
@@ -77,9 +86,8 @@ class Asking:
             "cached_tokens": usage.cached,
         }
         duration = perf_counter() - self._started
-        self._turn.report(
-            "turn", self._status, attempt=self._rounds, duration=duration, details=details, **self._outcome
-        )
+        self._event.attempt, self._event.duration, self._event.details = self._rounds, duration, details
+        self._turn.observe(self._event)
 
     async def _send(self, draft: Draft | None) -> Result:
         visit, request = self._visit, self._visit.request
@@ -87,9 +95,8 @@ class Asking:
             request = replace(request, headers=encodings.for_new_body(request.headers), body=draft.encode())
             if self._rounds:
                 request.headers.popall("Idempotency-Key", None)  # It would get the first reply again.
-        self._call = call = new_call(
-            visit.parts, self._place, None, request=request, caller=self._turn.caller, id=self._turn.id
-        )
+        self._call = call = new_call(visit.parts, self._place, None, self._turn.caller, request)
+        call.id = self._turn.id
         call.transport, call.own = Sender(visit.parts, visit.route), self._rounds > 0
         self._rounds += 1
         return await self._place.chain(visit.parts.services).send(call)
@@ -105,8 +112,8 @@ class Asking:
     async def _converse(self, draft: Draft | None) -> None:
         result = await self._send(draft)
         if not 200 <= result.status < 300 or result.refusal:
-            self._status, self._outcome = "error", {"code": result.code, "plugin": result.plugin}
-            self._outcome["reason"] = result.refusal.reason if result.refusal else f"HTTP {result.status}"
+            self._ended("error", result.plugin, result.refusal)
+            self._event.reason = self._event.reason or f"HTTP {result.status}"
             return await answer(self._visit, self._call, result)
         if await self._is_stream(result):
             self._outlet = StreamOutlet(self._visit.exchange, self._dialect.stream())
@@ -126,7 +133,7 @@ class Asking:
         visit, refusal = self._visit, refusal_for(error, "The model's reply", "upstream_failed")
         passes = not (visit.exchange.started or visit.is_strict or isinstance(error, TooLarge))
         self._turn.report("uninspected", "passed" if passes else "refused", code=refusal.code, reason=refusal.reason)
-        self._status = "ok" if passes else "error"
+        self._event.status = "ok" if passes else "error"
         if not passes:
             result.close()
         if not visit.exchange.started:
@@ -163,11 +170,11 @@ class Asking:
         usable = result.status == 200 and not result.refusal and await self._is_stream(result) == streams
         if not (reply := usable and await self._outlet.receive(result, rejected)):
             result.close()
-            self._outcome = {"reason": f"asking again failed with HTTP {result.status}"}
+            self._event.reason = f"asking again failed with HTTP {result.status}"
             return None
         for item in self._judged:
             item.report("reasked" if item.judgement.stop else "served" if item.served else "not_run", attempt)
-            item.call.receipt.settle(False)
+        self._withdraw()
         self._hidden += items
         return reply
 
@@ -195,7 +202,7 @@ class Asking:
                     reply.set_arguments(index, item.call.arguments)
             if self._outlet.merged:
                 self._hidden += reply.as_history()
-        self._status = "replaced" if blocked else "ok"
+        self._event.status = "replaced" if blocked else "ok"
         seen, seen_id = self._prepare(reply)
         if self._hidden:
             self._editor.hide(seen, self._hidden, instead=bool(unseen) or self._outlet.merged)
@@ -209,13 +216,12 @@ class Asking:
         call = own.call and Proposal(f"call_{new_id(96)}", own.call[0], jsontext.dumps(own.call[1]).decode())
         self._judged = await self._judge([call]) if call else []
         if any(item.judgement.stop or item.judgement.mended or item.served for item in self._judged):
-            self._judged[0].call.receipt.settle(False)
+            self._withdraw()
             return False
         reply = request.invent(self._visit.policy.wording.say(refusal) if refusal else own.text, call)
         if request.streamed:
             self._outlet = StreamOutlet(self._visit.exchange, self._dialect.stream())
-        self._outcome = {"plugin": plugin, "code": refusal and refusal.code, "reason": refusal and refusal.reason}
-        self._status = "answered"
+        self._ended("answered", plugin, refusal)
         seen, seen_id = self._prepare(reply, refusal.code if refusal else "answered")
         if request.chains:
             draft = draft or request.draft()
@@ -230,7 +236,7 @@ class Asking:
     async def _deliver(self, reply: Reply, seen: Message, seen_id: str, released: list[Judged]) -> None:
         """The agent may act on the first byte, so the turn is filed before that."""
         await self._file(reply, seen, seen_id, released)
-        while late := await self._outlet.deliver():
+        while late := await self._outlet.deliver([item.call.receipt for item in released]):
             if late.calls[: len(reply.calls)] != reply.calls:
                 raise Broken
             self._judged = await self._judge(late.calls[len(reply.calls) :])
@@ -239,7 +245,7 @@ class Asking:
                 for item in self._judged:
                     item.report("refused", self._rounds)
                 raise Broken
-            await self._file(reply := late, *self._prepare(late), self._judged)
+            await self._file(reply := late, *self._prepare(late), released := self._judged)
 
     async def _file(self, reply: Reply, seen: Message, seen_id: str, released: list[Judged]) -> None:
         parts, state, policy = self._visit.parts, self._state, self._visit.policy
@@ -247,7 +253,6 @@ class Asking:
         for item in released:
             call, entry, (stop, _, mended) = item.call, item.place.entry, item.judgement
             item.report("passed_invalid" if stop else "mended" if mended else "passed", self._rounds)
-            call.receipt.settle(True)
             if entry and call.link and (entry.tool.route or policy.has_mcp):
                 parts.links.remember(
                     call, [name for name, at in entry.spec.link.items() if at is None], self._turn.minted

@@ -43,6 +43,10 @@ class RunningEngine:
             if (not place.tool or place.tool.route == route.route.name) and (found := place.view[1].get(kind))
         ]
 
+    def route_settings(self, route: Route, kind: type[S]) -> S | None:
+        entry = self.policy().routes.get(route.name)
+        return entry.places[None].view[1].get(kind) if entry else None
+
     def report(self, event: Event) -> None:
         policy = self.policy()
         route = policy.routes.get(event.route or "", policy.elsewhere)

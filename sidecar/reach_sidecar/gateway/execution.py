@@ -9,7 +9,7 @@ from typing import Any
 from reach_sidecar import jsontext
 from reach_sidecar.calls import Call, Refuse
 from reach_sidecar.chain import Chain
-from reach_sidecar.events import new_id
+from reach_sidecar.events import NOBODY, Caller, new_id
 from reach_sidecar.gateway.context import Machinery, Visit
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import TooLarge, Unreadable
@@ -24,10 +24,12 @@ NOTE = "[Agent-Reach] "
 REPLAYED = NOTE + "This exact call had already been carried out, so it was not run again. This is its first result."
 
 
-def new_call(parts: Machinery, place: Place, name: str | None, **fields: Any) -> Call:
-    observe = place.chain(parts.services).observe
-    timeout = None if place.shadow else place.timeout
-    return Call(name, place.route.route, tool=place.tool, observe=observe, timeout=timeout, **fields)
+def new_call(
+    parts: Machinery, place: Place, name: str | None, caller: Caller = NOBODY, request: Request | None = None
+) -> Call:
+    call = Call(name, place.route.route, tool=place.tool, caller=caller, request=request, timeout=place.timeout)
+    call.observe = place.chain(parts.services).observe
+    return call
 
 
 class Execution:
@@ -73,7 +75,7 @@ class Execution:
             if result.delivery == "not_sent" or result.refused:
                 finish_link(False)
             else:
-                call.receipt.then(lambda delivered: delivered and finish_link(True))
+                call.receipt.then(lambda delivered: delivered and not result.in_doubt and finish_link(True))
             self._parts.links.tell(call.link, self._note(result))
         self._report("result", result)
         if result.later:
@@ -131,7 +133,7 @@ class Execution:
             details |= {"link": call.linking, "link_id": call.link.id if call.link else None}
         call.report(
             event,
-            status_of(result),
+            status_of(call, result),
             attempt=call.attempts,
             duration=perf_counter() - self._started,
             code=result.code,
@@ -154,8 +156,8 @@ async def decompressed(result: Result) -> Result:
     return replace(result, headers=encodings.for_new_body(result.headers), body=body)
 
 
-def status_of(result: Result) -> str:
-    if result.delivery == "unknown":
+def status_of(call: Call, result: Result) -> str:
+    if result.in_doubt and call.is_write:
         return "unknown"
     if result.refusal:
         return "held" if result.code == "pending_confirm" else "refused" if result.plugin else "error"

@@ -73,9 +73,9 @@ async def handle(visit: Visit, found: list[list[Candidate]]) -> None:
 
 async def _execute(visit: Visit, entry: ToolEntry, parts: Parts) -> None:
     place = visit.route.places[entry]
-    arguments, textual = parts.arguments(entry.spec.link)
-    call = new_call(visit.parts, place, entry.tool.name, arguments=arguments, textual=textual, flaw=parts.flaw)
-    call.request, call.caller = visit.request, await visit.caller(lambda: parts.body)
+    call = new_call(visit.parts, place, entry.tool.name, await visit.caller(lambda: parts.body), visit.request)
+    call.arguments, call.textual = parts.arguments(entry.spec.link)
+    call.flaw = parts.flaw
     call.transport = Sender(
         visit.parts, visit.route, place.outcome, upgrade=visit.exchange if visit.exchange.wants_websocket else None
     )

@@ -1,12 +1,12 @@
 """The calls of one reply, each judged by its own tool's chain."""
 
-from collections import Counter
-from dataclasses import dataclass
+import msgspec
 
 from reach_sidecar import jsontext
 from reach_sidecar.calls import Call, Hold, Link, Refuse
 from reach_sidecar.chain import Judgement
 from reach_sidecar.conversation.editing import Editor
+from reach_sidecar.conversation.history import is_unique
 from reach_sidecar.conversation.sessions import State
 from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.execution import new_call
@@ -15,8 +15,7 @@ from reach_sidecar.policy.compiled import Place
 from reach_sidecar.turns import Proposal, Turn
 
 
-@dataclass(slots=True)
-class Judged:
+class Judged(msgspec.Struct):
     call: Call
     place: Place
     judgement: Judgement
@@ -32,8 +31,10 @@ class Judged:
     def report(self, status: str, attempt: int) -> None:
         stop, plugin, mended = self.judgement
         code, reason = (stop.refusal.code, stop.refusal.reason) if stop else (None, mended)
-        details = {"turn_id": self.call.turn.id} if self.call.turn else None
-        self.call.report("call", status, attempt=attempt, plugin=plugin, code=code, reason=reason, details=details)
+        event = self.call.event("call", status)
+        event.attempt, event.plugin, event.code, event.reason = attempt, plugin, code, reason
+        event.details = {"turn_id": self.call.turn.id} if self.call.turn else None
+        self.call.observe(event)
 
 
 class Judge:
@@ -47,14 +48,13 @@ class Judge:
         )
 
     async def __call__(self, proposals: list[Proposal]) -> list[Judged]:
-        twins: Counter[str] = Counter()
+        twins: dict[str, int] = {}
         judged = []
         for proposal in proposals:
             call, place = self._call(proposal)
             if call.link and len(proposals) > 1:
                 key = jsontext.digest(call.name, call.arguments)
-                call.link.nth = twins[key]
-                twins[key] += 1
+                call.link.nth = twins[key] = twins.get(key, -1) + 1
             judgement = await place.chain(self._visit.parts.services).judge(call)
             judged.append(Judged(call, place, judgement, proposal.name in self._served))
         return judged
@@ -65,13 +65,14 @@ class Judge:
         spec = self._served.get(listed) or turn.tools.get(listed)
         entry = (visit.policy.names.get(listed) if proposal.namespace else None) or visit.policy.names.get(name)
         place = visit.route.places[entry]
-        call = new_call(
-            visit.parts, place, name, stage="proposed", text=proposal.arguments, caller=turn.caller, turn=turn
-        )
+        call = new_call(visit.parts, place, name, turn.caller)
+        call.stage, call.text, call.turn = "proposed", proposal.arguments, turn
         # With no list at all, the agent describes its tools in some other way.
         call.offered = spec is not None or self._unlisted or bool(proposal.namespace) or not turn.tools
         call.schema = spec and spec.parameters
         call.link = Link(call.id, proposal.id, state.session, state.user_turn, turn.id, since=state.since)
+        if place.entry:
+            call.link.prompt, call.link.unique = state.prompt, is_unique(proposal.id)
         if proposal.freeform:
             call.arguments, call.freeform = proposal.arguments, True
         elif proposal.arguments.strip() in ("", "null"):

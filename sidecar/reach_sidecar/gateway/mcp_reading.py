@@ -91,6 +91,7 @@ def _classify(result: Result, response: Json) -> None:
         # Malformed, no such method, bad parameters: the tool never ran. Any other error may have followed a commit.
         result.failed = True
         result.refused |= mapping(response["error"]).get("code") in (-32700, -32600, -32601, -32602)
+        result.in_doubt = not result.refused
     elif mcp.is_unfinished(response):
         result.refused = True
     elif mapping(response.get("result")).get("isError"):

@@ -1,9 +1,8 @@
 """A request to a model: whose conversation it is, and what plugins make of it before it is sent."""
 
-import msgspec
-
 from reach_sidecar.conversation.editing import Editor
 from reach_sidecar.conversation.history import History
+from reach_sidecar.events import Caller
 from reach_sidecar.gateway.asking import Asking
 from reach_sidecar.gateway.context import Visit, json_or_none
 from reach_sidecar.gateway.execution import refusal_for, refuse, relay, turned_away
@@ -34,19 +33,21 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     state, known = await parts.sessions.resume(request, history, given)
     editor = Editor(request, history, state, known, parts.memory, parts.services.clock.now())
     chain = visit.route.places[None].chain(parts.services)
-    caller = msgspec.structs.replace(given, session=state.session, trace=state.trace)
-    turn = Turn(visit.route.route, request.messages, request.tools, request.model, caller, observe=chain.observe)
+    turn = Turn(visit.route.route, request.messages, request.tools, request.model)
+    turn.caller, turn.observe = Caller(state.session, given.actor, state.trace, given.roles), chain.observe
     turn.fresh, turn.tools_fixed, turn.kept = editor.fresh, editor.tools_fixed, state.kept or {}
     turn.minted, turn.since = given.session is None, state.since
 
-    notes = await parts.links.notes(state.calls) if known and state.calls else {}
-    tail = enumerate(request.messages[history.tail :], history.tail) if notes else ()
-    told = [(at, notes[message.call_id]) for at, message in tail if message.call_id in notes]
-    edits = []
+    told = []
+    if known and state.calls and (notes := await parts.links.notes(state.calls)):
+        tail = enumerate(request.messages[history.tail :], history.tail)
+        told = [(at, notes[message.call_id]) for at, message in tail if message.call_id in notes]
+    edits, own = [], None
     if chain.request_editors:
         turn.lookup = lambda name: visit.route.places[visit.policy.names.get(name)].view
-        edits = await chain.edit_request(turn)
-    own = next(((plugin, edit) for plugin, edit in edits if isinstance(edit, Answer)), None)
-    draft = await editor.apply([edit for _, edit in edits], told)
+        asked = await chain.edit_request(turn)
+        edits = [edit for _, edit in asked]
+        own = next(((plugin, edit) for plugin, edit in asked if isinstance(edit, Answer)), None)
+    draft = await editor.apply(edits, told)
     turn.dropped = editor.dropped
     return await Asking(visit, dialect, request, turn, history, state, editor).run(draft, own)

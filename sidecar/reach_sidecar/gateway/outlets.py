@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 from reach_sidecar import jsontext
+from reach_sidecar.calls import Receipt
 from reach_sidecar.gateway.events import Events
 from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.messages import Broken, Headers, Result
@@ -43,8 +44,11 @@ class Outlet(ABC):
         """
 
     @abstractmethod
-    async def deliver(self) -> Reply | None:
-        """Send it. Returns the reply anew if more calls came after it was judged: prepare and deliver again."""
+    async def deliver(self, receipts: list[Receipt]) -> Reply | None:
+        """Send it, and settle the receipts of its calls once they are out.
+
+        Returns the reply anew if more calls came after it was judged: prepare and deliver again.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
@@ -80,8 +84,10 @@ class WholeOutlet(Outlet):
             self._result = replace(self._result, headers=headers, body=jsontext.dumps(reply.document))
         return "" if reply.calls else reply.text(), reply.id
 
-    async def deliver(self) -> None:
+    async def deliver(self, receipts: list[Receipt]) -> None:
         await self._exchange.send(self._result)
+        for receipt in receipts:
+            receipt.settle(True)
 
     def close(self) -> None:
         pass
@@ -158,22 +164,19 @@ class StreamOutlet(Outlet):
         self._last = self._stream.play(reply) if invented else self._stream.release(reply)
         return "".join(self._stream.shown), self._stream.id
 
-    async def deliver(self) -> Reply | None:
+    async def deliver(self, receipts: list[Receipt]) -> Reply | None:
         exchange, stream = self._exchange, self._stream
         if not exchange.started:
             exchange.start(self._result, self._result.headers)
-        last, self._last = self._last, b""
-        if self._events:
-            await self._write(last)
-            last = b""
-            if not stream.ended:
-                await self._pump(TRAILER_SECONDS)
-                self.late_usage = (reply := stream.reply()).usage()
-                if stream.held:
-                    return reply
-            if stream.ended:
-                last = await self._leftovers()
-        await exchange.finish(last)
+        await self._write(self._last)
+        for receipt in receipts:
+            receipt.settle(True)
+        if self._events and not stream.ended:
+            await self._pump(TRAILER_SECONDS)
+            self.late_usage = (reply := stream.reply()).usage()
+            if stream.held:
+                return reply
+        await exchange.finish(await self._leftovers() if self._events and stream.ended else b"")
         return None
 
     async def _leftovers(self) -> bytes:

@@ -1,8 +1,9 @@
 """Calls that the sidecar makes itself. They take the same way through the chain as the agent's."""
 
 import asyncio
-from dataclasses import replace
 from typing import Any
+
+import msgspec
 
 from reach_sidecar import jsontext
 from reach_sidecar.calls import Call
@@ -32,7 +33,8 @@ async def call_tool(
     if not (entry and route):
         return Result.refusing(Refusal("unmatched", f"No tool called {name} runs over a route.", "no such tool"))
     place, upstream = route.places[entry], route.spec.upstream
-    call = new_call(parts, place, name, arguments=arguments, caller=caller, own=True)
+    call = new_call(parts, place, name, caller)
+    call.arguments, call.own = arguments, True
     # The agent's own headers go only back to the route that it sent them to.
     like = behalf.request if behalf and behalf.route.name == route.route.name else None
 
@@ -60,7 +62,7 @@ async def call_tool(
 
 async def serve_for_model(visit: Visit, item: Judged) -> tuple[str, bool]:
     """Carry out a judged call of a tool that the sidecar offered. Returns what the model reads, and if it failed."""
-    call: Call = replace(item.call, stage="executing")
+    call = msgspec.structs.replace(item.call, stage="executing")
     result = await _whole_result(Execution(visit.parts, item.place, call, visit.policy.wording), judged=True)
     if result.refusal:
         return jsontext.dumps(visit.policy.wording.envelope(result.refusal, call.id)).decode(), True

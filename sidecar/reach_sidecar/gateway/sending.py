@@ -21,8 +21,6 @@ from reach_sidecar.secrets import SecretError
 
 # How long a write stays open upstream after its caller has been told that the outcome is unknown.
 LINGER_SECONDS = 60.0
-# These may come after the work was done: the server's own timeout, a conflict, a client that left.
-_INCONCLUSIVE = (408, 409, 499)
 
 Reader = Callable[[Call, Result], Awaitable[Result]]
 
@@ -98,7 +96,9 @@ class Sender:
         status, rules = result.status, self._rules
         if status >= 400:
             result.failed = True
-            result.refused = status < 500 and status not in _INCONCLUSIVE
+            result.in_doubt = status >= 500 or status in (408, 499)
+            # A conflict is a definite answer, but not proof that nothing was done.
+            result.refused = not result.in_doubt and status != 409
             result.retryable = status in (408, 429) or status >= 500
         sized = result.rest is not None and int(result.headers.get("Content-Length", limits.MIB)) < limits.MIB
         if (
@@ -149,7 +149,8 @@ def _apply(rules: OutcomeSpec, call: Call, result: Result) -> None:
 
     if holds(rules.retryable):
         result.failed = result.retryable = True
+        result.in_doubt = not result.refused
     if holds(rules.unknown):
-        result.failed, result.refused, result.delivery = True, False, "unknown"
+        result.failed, result.refused, result.in_doubt = True, False, True
     elif holds(rules.refused):
-        result.failed = result.refused = True
+        result.failed, result.refused, result.in_doubt = True, True, False

@@ -52,7 +52,7 @@ class Place:
     timeout: float | None
     outcome: OutcomeSpec | None
     refusal_status: int | None
-    # Plugins that are on only for some of this route's tools.
+    # Plugins that are off here, but on elsewhere on the route.
     for_tools: list[Binding] = field(default_factory=list)
     _chain: Chain | None = None
 
@@ -61,7 +61,7 @@ class Place:
             self._chain = Chain(self.bindings, self.route.route, self.tool, services, self.for_tools)
         return self._chain
 
-    @property
+    @cached_property
     def tool(self) -> Tool | None:
         return self.entry.tool if self.entry else None
 

@@ -16,6 +16,7 @@ log = logging.getLogger("reach")
 # The version of everything stored. Raise it, with a migration, when a stored shape changes incompatibly.
 FORMAT = 1
 TIMEOUT_SECONDS = 3.0
+PROBE_SECONDS = 0.5
 MAX_WAITING = 10_000
 BATCH = 256
 
@@ -95,6 +96,7 @@ class Store(ABC):
     def __init__(self) -> None:
         self._queue: list[Job] = []
         self._worker: asyncio.Task[None] | None = None
+        self._probe: asyncio.TimerHandle | None = None
         self.up = True
 
     def update(
@@ -139,6 +141,8 @@ class Store(ABC):
                 jobs, self._queue, self.up = jobs + self._queue, [], False
                 for job in jobs:
                     _fail(job.future, StoreError(cause))
+                # Those who can do without the store stop asking while it is down, so we find out when it is back.
+                self._probe = self._probe or asyncio.get_running_loop().call_later(PROBE_SECONDS, self._ping)
                 continue
             if not self.up:
                 self.up = True
@@ -150,9 +154,15 @@ class Store(ABC):
                     job.future.set_result(job.value)
         self._worker = None
 
+    def _ping(self) -> None:
+        self._probe = None
+        self.update(lambda rows: rows.raw("ping"))
+
     async def close(self) -> None:
         if self._worker:
             await self._worker
+        if self._probe:
+            self._probe.cancel()
 
     @abstractmethod
     async def _commit(self, jobs: Sequence[Job]) -> None:

@@ -1,0 +1,160 @@
+import asyncio
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from reach_sidecar import api
+from reach_sidecar.api import (
+    Broken,
+    Call,
+    Duration,
+    Lru,
+    Result,
+    Send,
+    Services,
+    StoreError,
+    Tool,
+    hookimpl,
+    jsontext,
+    limits,
+    new_id,
+)
+
+CAPACITY = 16 * limits.MIB
+LARGEST = limits.MIB
+VERSION_SECONDS = 30 * 86400.0
+# Headers that differ between requests and say nothing of who is asking. Any other might.
+_PER_REQUEST = re.compile(
+    r"(?i)(trace(parent|state)|sentry-trace|b3|date|content-length|x-(b3|stainless|datadog)-.*"
+    r"|(x-)?(amzn-trace|request|correlation)-id)$"
+)
+
+
+class Cache:
+    """Answers a repeated read from memory, until it expires or something is written on its route."""
+
+    kind = "optimiser"
+    rank = 30
+    # Any write clears the route's entries, also one that the plugin is not on for.
+    whole_route = True
+
+    class Settings(api.Settings, frozen=True):
+        ttl: Duration = Duration(300)
+
+    def __init__(self) -> None:
+        self._kept: Lru[str, tuple[float, Result]] = Lru(CAPACITY)
+        self._fetching: dict[str, asyncio.Future[Result | None]] = {}
+        # By route: a name for its data that every write changes, and how many writes are under way.
+        self._versions: dict[str, str] = {}
+        self._writing: dict[str, int] = {}
+
+    @hookimpl
+    def check(self, tool: Tool | None, named: bool) -> str | None:
+        if named and tool and tool.effect != "read":
+            return f"only reads are cached; give {tool.name} `effect: read`, or take the cache off it"
+        return None
+
+    @hookimpl
+    async def wrap(self, call: Call, send: Send, settings: Settings | None, services: Services) -> Result:
+        if _may_write(call):
+            return await self._write(call, send, services)
+        route = call.route.name
+        ambiguous = call.link is not None and call.link.ambiguous and call.caller.actor is None
+        if not (settings and call.is_read) or call.own or ambiguous or self._writing.get(route):
+            return await send(call)
+        if (version := await self._version(route, services)) is None:
+            return await send(call)
+        key, now = _key(call, version), services.clock.monotonic
+        stored_at, found = self._kept.get(key) or (0, None)
+        if found and now() - stored_at >= settings.ttl:
+            found = None
+        if settings.mode == "shadow":
+            if found:
+                call.report("verdict", "cached", plugin="cache", code="cached", shadow=True)
+                return await send(call)
+        elif found or (key in self._fetching and (found := await asyncio.shield(self._fetching[key]))):
+            return found if found.refusal else replace(found, plugin="cache", code="cached")
+        return await self._fetch(call, send, key, now())
+
+    async def _fetch(self, call: Call, send: Send, key: str, now: float) -> Result:
+        shared: Result | None = None
+        self._fetching[key] = waiting = asyncio.get_running_loop().create_future()
+        try:
+            result = await send(call)
+            with suppress(Broken):  # The agent meets the break itself, when it reads on.
+                if not result.is_event_stream and await result.read(LARGEST) and len(result.body) <= LARGEST:
+                    shared = replace(result, headers=result.headers.copy())
+                    shared.headers.popall("Set-Cookie", None)
+            if shared and shared.status == 200 and not (shared.failed or shared.refused):
+                self._kept.put(key, (now, shared), len(shared.body) + 2048)
+            return result
+        finally:
+            waiting.set_result(shared if shared and not (shared.refused and not shared.failed) else None)
+            if self._fetching.get(key) is waiting:
+                del self._fetching[key]
+
+    async def _version(self, route: str, services: Services) -> str | None:
+        """None if another replica may have written unseen."""
+        if not services.store.shared:
+            return self._versions.get(route, "")
+        with suppress(StoreError):
+            if services.store.up:
+                [version] = await services.store.peek([f"cache:{route}"], str)
+                return self._versions.get(route, "") + (version or "")
+        return None
+
+    async def _write(self, call: Call, send: Send, services: Services) -> Result:
+        route, result = call.route.name, None
+
+        def clear() -> asyncio.Future[None] | None:
+            self._versions[route] = version = new_id()
+            store = services.store
+            return (
+                store.update(lambda rows: rows.put(f"cache:{route}", version, VERSION_SECONDS))
+                if store.shared
+                else None
+            )
+
+        def ended() -> asyncio.Future[None] | None:
+            self._writing[route] -= 1
+            return clear()
+
+        self._writing[route] = self._writing.get(route, 0) + 1
+        clear()
+        try:
+            result = await send(call)
+        finally:
+            if result and result.later:
+                result.later.add_done_callback(lambda _: ended())
+            cleared = clear() if result and result.later else ended()
+        if cleared and services.store.up:
+            await asyncio.wait([cleared])
+        return result
+
+
+def _may_write(call: Call) -> bool:
+    if call.tool and call.tool.effect:
+        return call.is_write
+    if call.route.kind == "mcp":
+        return call.name is not None
+    return call.request is not None and call.request.method not in ("GET", "HEAD", "OPTIONS")
+
+
+def _key(call: Call, version: str) -> str:
+    request = call.request
+    assert request
+    headers = sorted((name.lower(), value) for name, value in request.headers.items() if not _PER_REQUEST.match(name))
+    # An MCP request's body has an id of its own each time.
+    said = call.whole if call.route.kind == "mcp" else request.body
+    caller = call.caller
+    return jsontext.digest(
+        version,
+        call.route.upstream,
+        call.name,
+        request.method,
+        request.target,
+        said,
+        headers,
+        caller.actor,
+        caller.roles,
+    )

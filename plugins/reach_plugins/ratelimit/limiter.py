@@ -1,0 +1,110 @@
+"""One quota, and one cap on concurrency."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+from aiolimiter import AsyncLimiter
+
+from reach_plugins.ratelimit.window import TRAVEL_SECONDS, Window
+from reach_sidecar.api import Rate, Rows, Services, StoreError
+
+POLL_SECONDS = 0.05
+
+
+class Full(Exception):
+    def __init__(self, what: str, retry_after: float) -> None:
+        self.what, self.retry_after = what, retry_after
+
+
+class Quota:
+    """aiolimiter queues and paces callers, which spares the store a flood. Its bucket lets nearly twice its rate
+    through after a lull, so the window, which replicas share, has the last word."""
+
+    def __init__(self, name: str, services: Services) -> None:
+        self._key, self._services = f"rate:{name}", services
+        self._local = Window()
+        self._limit, self._seconds = 0, 0.0
+
+    def configure(self, quota: Rate, share: float) -> None:
+        allowed = round(quota.count * share, 6)
+        limit, seconds = max(1, math.floor(allowed)), quota.seconds / min(1, allowed)
+        if (limit, seconds) != (self._limit, self._seconds):
+            self._limit, self._seconds, self._pacer = limit, seconds, AsyncLimiter(limit, seconds)
+
+    async def take(self, deadline: float) -> Callable[[], None]:
+        """Wait for room until the deadline, or raise `Full`. Returns what to call when the answer has come."""
+        clock, pause = self._services.clock, self._seconds / self._limit
+        try:
+            async with asyncio.timeout(None if self._pacer.has_capacity() else deadline - clock.monotonic()):
+                await self._pacer.acquire()
+            while True:
+                admitted, pause = await self._admit()
+                if not pause:
+                    return lambda: self._answered(admitted)
+                if (left := deadline - clock.monotonic()) <= 0 or pause - TRAVEL_SECONDS > left:
+                    break
+                await clock.sleep(min(left, pause, max(POLL_SECONDS, pause - TRAVEL_SECONDS)))
+        except TimeoutError:
+            pass
+        raise Full("its quota is used up", pause)
+
+    async def _admit(self) -> tuple[float, float]:
+        store, now, limit, seconds = self._services.store, self._services.clock.now, self._limit, self._seconds
+
+        def admit(rows: Rows) -> tuple[float, float]:
+            window, at = rows.get(self._key, Window) or Window(), now()
+            if not (pause := window.admit(at, limit, seconds)):
+                rows.put(self._key, window, 2 * seconds + 1)
+            return at, pause
+
+        # With the shared store down, each replica keeps to the whole limit on its own.
+        with suppress(StoreError):
+            if store.shared and store.up:
+                at, pause = await store.update(admit, [self._key])
+                if not pause:
+                    self._local.admit(at, limit, seconds)
+                return at, pause
+        return (at := now()), self._local.admit(at, limit, seconds)
+
+    def _answered(self, admitted: float) -> None:
+        store, now, seconds = self._services.store, self._services.clock.now(), self._seconds
+
+        def answered(rows: Rows) -> None:
+            if window := rows.get(self._key, Window):
+                window.answered(admitted, now, seconds)
+                rows.put(self._key, window, 2 * seconds + 1)
+
+        if now - admitted < TRAVEL_SECONDS:
+            self._local.answered(admitted, now, seconds)
+            if store.shared and store.up and seconds < 30:
+                store.update(answered, [self._key])
+
+
+class Slots:
+    """Unlike a semaphore's, its size can change while slots are held."""
+
+    def __init__(self) -> None:
+        self._held = 0
+        self._waiting: dict[asyncio.Future[None], None] = {}
+
+    async def take(self, most: int, seconds: float) -> Callable[[], None]:
+        try:
+            async with asyncio.timeout(seconds):
+                while self._held >= most:
+                    self._waiting[turn := asyncio.get_running_loop().create_future()] = None
+                    try:
+                        await turn
+                    finally:
+                        self._waiting.pop(turn, None)
+        except TimeoutError:
+            if self._held >= most:
+                raise Full("too many requests to it are under way", 1) from None
+        self._held += 1
+        return self._give_back
+
+    def _give_back(self) -> None:
+        self._held -= 1
+        if turn := next((turn for turn in self._waiting if not turn.done()), None):
+            turn.set_result(None)
