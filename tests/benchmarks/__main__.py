@@ -1,8 +1,6 @@
 """Measure the sidecar beside plugin-less mitmproxy, on loopback. Exits 1 if a target is missed."""
 
 import argparse
-import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -11,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from . import load
-from .processes import rss_mib
+from .processes import program, rss_mib
 from .proxies import PROXIES
 from .upstreams import upstreams
 from .workloads import MAX_READY_SECONDS, MAX_RSS_MIB, WORKLOADS
@@ -29,12 +27,6 @@ def parse_options():
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     return options
-
-
-def program(name):
-    # Debian keeps nginx in /usr/sbin, which is not on an ordinary user's PATH.
-    found = shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
-    return found or sys.exit(f"{name} is not installed (on Debian: apt install nginx-light wrk)")
 
 
 def ready_seconds(name, urls, folder, rounds):

@@ -1,8 +1,10 @@
 """Starting, placing and weighing the processes of a run. Linux only: the figures come from /proc."""
 
 import os
+import shutil
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -10,6 +12,12 @@ from reach_sidecar.testing.process import eventually
 
 _CPUS = sorted(os.sched_getaffinity(0))
 LOAD_CPU, PROXY_CPU = _CPUS[0], _CPUS[-1]
+
+
+def program(name):
+    # Debian keeps nginx in /usr/sbin, which is not on an ordinary user's PATH.
+    found = shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+    return found or sys.exit(f"{name} is not installed (on Debian: apt install nginx-light wrk)")
 
 
 @contextmanager
