@@ -17,6 +17,7 @@ from reach_sidecar.services import AdminError, Services
 from reach_sidecar.settings import Duration, Parsed, Rate, Section, Settings
 from reach_sidecar.store import Rows, Store, StoreError
 from reach_sidecar.turns import (
+    NOTE,
     Answer,
     DescribeTool,
     DropTools,
@@ -34,6 +35,7 @@ from reach_sidecar.turns import (
 
 __all__ = [
     "MISSING",
+    "NOTE",
     "AdminError",
     "Answer",
     "Broken",

@@ -92,6 +92,10 @@ class Call(msgspec.Struct, eq=False):
     timeout: float | None = None
     # True if the sidecar makes the call, as a probe, a snapshot or another question to the model.
     own: bool = False
+    # True if the sidecar offered the tool to the model, and so carries the call out itself.
+    served: bool = False
+    # The id of the earlier write that this one sends again, under the same idempotency key.
+    repeat_of: str | None = None
     # How often it has gone upstream so far.
     attempts: int = 0
     receipt: Receipt = msgspec.field(default_factory=Receipt)

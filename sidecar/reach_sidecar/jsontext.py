@@ -81,12 +81,12 @@ def too_deep(value: Any) -> bool:
     return True
 
 
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy with `change` applied to every key and scalar."""
+def map_leaves(value: Any, change: Callable[[Any], Any], *, keys: bool = True) -> Any:
+    """A copy with `change` applied to every scalar, and to every key unless `keys` is off."""
     if isinstance(value, dict):
-        return {change(key): map_leaves(item, change) for key, item in value.items()}
+        return {change(key) if keys else key: map_leaves(item, change, keys=keys) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [map_leaves(item, change) for item in value]
+        return [map_leaves(item, change, keys=keys) for item in value]
     return change(value)
 
 

@@ -11,6 +11,9 @@ from reach_sidecar.events import NOBODY, Caller, Event, new_id
 from reach_sidecar.refusals import Refusal
 from reach_sidecar.settings import S
 
+# Begins whatever the sidecar itself says to a model.
+NOTE = "[Agent-Reach] "
+
 
 class ToolSpec(msgspec.Struct, frozen=True):
     """A tool as the model is offered it."""
@@ -18,6 +21,7 @@ class ToolSpec(msgspec.Struct, frozen=True):
     name: str
     description: str = ""
     parameters: Any = None
+    namespace: str = ""
 
 
 class Proposal(msgspec.Struct, frozen=True, gc=False):
@@ -78,6 +82,8 @@ class Turn(msgspec.Struct, eq=False):
     id: str = msgspec.field(default_factory=new_id)
     # Where the messages that the model has not seen begin. Only these can be edited.
     fresh: int = 0
+    # True if they follow straight on a reply that we saw.
+    continues: bool = False
     # True once the model has seen the tool list. It is then edited as it was the first time.
     tools_fixed: bool = False
     # The tools that edits have taken out of the model's view.
@@ -91,12 +97,17 @@ class Turn(msgspec.Struct, eq=False):
     observe: Callable[[Event], None] = lambda event: None
     lookup: Callable[[str], tuple[Tool | None, Mapping[type, Any]]] = lambda name: (None, {})
 
+    def called(self, name: str) -> str:
+        """The name that a listed tool is called by. In a namespace it is listed as `namespace.name`."""
+        spec = self.tools.get(name)
+        return name.removeprefix(spec.namespace + ".") if spec and spec.namespace else name
+
     def declared(self, name: str) -> Tool | None:
-        return self.lookup(name)[0]
+        return self.lookup(self.called(name))[0]
 
     def settings_for(self, name: str, kind: type[S]) -> S | None:
         """A plugin's settings for one tool, found by their class, or None if it is off for that tool."""
-        return self.lookup(name)[1].get(kind)
+        return self.lookup(self.called(name))[1].get(kind)
 
     def report(self, event: str, status: str, **fields: Any) -> None:
         self.observe(Event(event, status, self.id, self.route.name, self.caller, **fields))

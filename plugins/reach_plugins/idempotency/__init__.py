@@ -102,6 +102,7 @@ class Idempotency:
         self, call: Call, send: Send, claim: Claim, decision: Decision, lease: float, services: Services
     ) -> Result:
         ledger, write = self._ledger, decision.write
+        call.repeat_of = write.id if decision.action == "resend" else None
         if write.key and call.request and write.key != claim.key:
             call.request = replace(call.request, headers=call.request.headers.copy())
             call.request.headers[KEY_HEADER] = write.key

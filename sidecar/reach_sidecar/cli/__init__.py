@@ -19,5 +19,5 @@ def demo() -> None:
     raise SystemExit(run())
 
 
-for command in (serving.run, serving.exec_, policies.check, policies.schema, operating.writes):
+for command in (serving.run, serving.exec_, policies.check, policies.schema, operating.writes, operating.approvals):
     main.add_command(command)

@@ -98,3 +98,25 @@ def settle(write_id: str, done: bool | None, **_: Any) -> None:
     if done is None:
         raise click.UsageError("give --done or --not-done")
     _decide("/api/writes", write_id, "settle", {"outcome": "done" if done else "not_done"})
+
+
+@click.group(invoke_without_command=True)
+@_admin_flags
+def approvals(**_: Any) -> None:
+    """List the calls that wait for a person's word."""
+    if not click.get_current_context().invoked_subcommand:
+        columns = ["tool", "arguments", "reason", "actor", "session", "approvers", "time", "expires"]
+        _show(_ask("/api/approvals"), columns, "No call is waiting.")
+
+
+def _decision(name: str, text: str) -> None:
+    @approvals.command(name, help=text)
+    @click.argument("approval_id", metavar="ID")
+    @_by
+    @_admin_flags
+    def decide(approval_id: str, **_: Any) -> None:
+        _decide("/api/approvals", approval_id.removeprefix("#"), name, {})
+
+
+_decision("approve", "Let a held call run, once.")
+_decision("deny", "Decline a held call.")

@@ -141,8 +141,10 @@ def _environment(sidecar: "Running") -> dict[str, str]:
     roots = {certifi.where(), ssl.get_default_verify_paths().cafile, *map(os.environ.get, _BUNDLE_VARIABLES)}
     files = [Path(root) for root in roots if root and os.path.isfile(root)]
     bundle = sidecar.state.publish("ca-bundle.crt", b"\n".join(file.read_bytes() for file in [*files, sidecar.ca_file]))
-    ours = ("REACH_ADMIN_TOKEN", "REACH_HASH_KEY", "REACH_STORE", "NO_PROXY", "no_proxy", *sidecar.secret_variables)
+    ours = ("REACH_ADMIN_TOKEN", "REACH_HASH_KEY", "REACH_STORE", "NO_PROXY", "no_proxy")
     environment = {name: value for name, value in os.environ.items() if name not in ours}
+    # SDKs refuse to start with no key at all.
+    environment |= dict.fromkeys(sidecar.secret_variables & environment.keys(), "held-by-agent-reach")
     environment |= dict.fromkeys(_PROXY_VARIABLES, f"http://{sidecar.address}")
     environment |= dict.fromkeys(_BUNDLE_VARIABLES, str(bundle.resolve()))
     return environment | {"NODE_USE_ENV_PROXY": "1", "REACH_URL": f"http://{sidecar.address}"}

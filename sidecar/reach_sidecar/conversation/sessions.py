@@ -41,6 +41,8 @@ class State(msgspec.Struct, omit_defaults=True):
     at: float = 0
     dialect: str = ""
     kept: dict[str, Any] | None = None
+    # True once the model has made a call.
+    acted: bool = False
     # The reply's calls that may come back as requests: the model's id for each, and ours.
     calls: tuple[tuple[str, str], ...] = ()
     splices: tuple[Splice, ...] = ()
@@ -79,7 +81,7 @@ class Sessions:
             if found.shared and not caller.session:
                 # Conversations with the same history cannot be told apart, but they are still so many. Where calls
                 # were made, each takes over one of the sessions, so that its repeats are still found.
-                state.session = taken if taken and (found.calls or found.since) else new_id()
+                state.session = taken if taken and found.acted else new_id()
                 state.since = self._clock.now() if state.session == taken else 0
         state.session = caller.session or state.session
         # The same history gives the same name, so a turn that is generated again is not a new one.

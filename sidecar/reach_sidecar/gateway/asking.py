@@ -144,13 +144,17 @@ class Asking:
         self._usages.append(reply.usage())
         self._judged = judged = await self._judge(reply.calls) if reply.calls else []
         stops = [item.judgement.stop for item in judged if item.judgement.stop]
-        if not (stops or any(item.served for item in judged)) or not reply.continuable or self._rounds >= limits.ROUNDS:
+        if (
+            not (stops or any(item.call.served for item in judged))
+            or not reply.continuable
+            or self._rounds >= limits.ROUNDS
+        ):
             return None
         if not all(isinstance(stop, Refuse) and stop.reasks > self._reasks for stop in stops):
             return None
         self._reasks += bool(stops)
         return [
-            await serve_for_model(self._visit, item) if item.served and not stops else self._told(item)
+            await serve_for_model(self._visit, item) if item.call.served and not stops else self._told(item)
             for item in judged
         ]
 
@@ -173,7 +177,7 @@ class Asking:
             self._event.reason = f"asking again failed with HTTP {result.status}"
             return None
         for item in self._judged:
-            item.report("reasked" if item.judgement.stop else "served" if item.served else "not_run", attempt)
+            item.report("reasked" if item.judgement.stop else "served" if item.call.served else "not_run", attempt)
         self._withdraw()
         self._hidden += items
         return reply
@@ -215,7 +219,7 @@ class Asking:
         request, refusal = self._request, own.refusal
         call = own.call and Proposal(f"call_{new_id(96)}", own.call[0], jsontext.dumps(own.call[1]).decode())
         self._judged = await self._judge([call]) if call else []
-        if any(item.judgement.stop or item.judgement.mended or item.served for item in self._judged):
+        if any(item.judgement.stop or item.judgement.mended or item.call.served for item in self._judged):
             self._withdraw()
             return False
         reply = request.invent(self._visit.policy.wording.say(refusal) if refusal else own.text, call)
@@ -240,7 +244,7 @@ class Asking:
             if late.calls[: len(reply.calls)] != reply.calls:
                 raise Broken
             self._judged = await self._judge(late.calls[len(reply.calls) :])
-            if any(item.judgement.stop or item.judgement.mended or item.served for item in self._judged):
+            if any(item.judgement.stop or item.judgement.mended or item.call.served for item in self._judged):
                 # Some calls are out already, so the rest can be neither mended nor asked for again.
                 for item in self._judged:
                     item.report("refused", self._rounds)
@@ -259,6 +263,7 @@ class Asking:
                 )
                 linked.append((call.link.call_id, call.id))
         state.calls, state.kept = tuple(linked), self._turn.kept or None
+        state.acted |= bool(self._judged)
         chain_id = None
         if self._request.chains and reply.document.get("store") is not False:
             chain_id = self._request.chained_to if self._request.appends_upstream else seen_id

@@ -19,6 +19,7 @@ from reach_sidecar.net.upstream import Upstream
 from reach_sidecar.policy.compiled import Policy, RouteEntry
 from reach_sidecar.protocols.urls import Segments
 from reach_sidecar.services import Services
+from reach_sidecar.turns import DescribeTool, Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,3 +72,13 @@ def json_or_none(body: bytes) -> Any:
         return jsontext.loads(body)
     except Unreadable:
         return None
+
+
+def descriptions(route: RouteEntry, turn: Turn) -> list[DescribeTool]:
+    """The policy's own descriptions of a turn's tools, where they differ from those given."""
+    declared = {name: turn.declared(name) for name in turn.tools} if route.describes else {}
+    return [
+        DescribeTool(name, tool.description)
+        for name, tool in declared.items()
+        if tool in route.describes and tool.description and tool.description != turn.tools[name].description
+    ]

@@ -19,8 +19,8 @@ from reach_sidecar.policy.compiled import Place
 from reach_sidecar.protocols import encodings
 from reach_sidecar.protocols.replies import refusal_reply
 from reach_sidecar.refusals import Refusal, Wording
+from reach_sidecar.turns import NOTE
 
-NOTE = "[Agent-Reach] "
 REPLAYED = NOTE + "This exact call had already been carried out, so it was not run again. This is its first result."
 
 
@@ -69,7 +69,7 @@ class Execution:
         if call.caller.trace is None and call.name:
             call.caller = call.caller.traced(new_id(128))
         result = (await self._stopped() if call.name and not judged else None) or await chain.send(call)
-        if chain.result_editors and call.name and not result.refusal and not result.is_event_stream:
+        if chain.result_editors and call.name and not result.refusal:
             result = await self._edited(result)
         if finish_link and call.link:
             if result.delivery == "not_sent" or result.refused:
@@ -101,12 +101,15 @@ class Execution:
         return None
 
     async def _edited(self, result: Result) -> Result:
+        guarded = any(step.guard and not step.shadow for step in self._chain.result_editors)
+        if result.is_event_stream and not guarded:
+            return result
         try:
             plain = await decompressed(result)
         except Broken:
             return cut_off()
         except Unreadable as error:
-            if not any(step.guard and not step.shadow for step in self._chain.result_editors):
+            if not guarded:
                 return result
             result.close()
             return Result.refusing(

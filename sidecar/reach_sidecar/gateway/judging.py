@@ -19,14 +19,12 @@ class Judged(msgspec.Struct):
     call: Call
     place: Place
     judgement: Judgement
-    # True if the sidecar offered the tool, and so carries the call out itself.
-    served: bool
 
     @property
     def blocks(self) -> bool:
         """Whether the call can never reach the agent as it is."""
         stop = self.judgement.stop
-        return self.served or isinstance(stop, Hold) or (isinstance(stop, Refuse) and stop.then == "replace")
+        return self.call.served or isinstance(stop, Hold) or (isinstance(stop, Refuse) and stop.then == "replace")
 
     def report(self, status: str, attempt: int) -> None:
         stop, plugin, mended = self.judgement
@@ -56,19 +54,19 @@ class Judge:
                 key = jsontext.digest(call.name, call.arguments)
                 call.link.nth = twins[key] = twins.get(key, -1) + 1
             judgement = await place.chain(self._visit.parts.services).judge(call)
-            judged.append(Judged(call, place, judgement, proposal.name in self._served))
+            judged.append(Judged(call, place, judgement))
         return judged
 
     def _call(self, proposal: Proposal) -> tuple[Call, Place]:
         visit, turn, state, name = self._visit, self._turn, self._state, proposal.name
         listed = f"{proposal.namespace}.{name}" if proposal.namespace else name
         spec = self._served.get(listed) or turn.tools.get(listed)
-        entry = (visit.policy.names.get(listed) if proposal.namespace else None) or visit.policy.names.get(name)
-        place = visit.route.places[entry]
+        place = visit.route.places[visit.policy.names.get(name)]
         call = new_call(visit.parts, place, name, turn.caller)
         call.stage, call.text, call.turn = "proposed", proposal.arguments, turn
         # With no list at all, the agent describes its tools in some other way.
         call.offered = spec is not None or self._unlisted or bool(proposal.namespace) or not turn.tools
+        call.served = listed in self._served
         call.schema = spec and spec.parameters
         call.link = Link(call.id, proposal.id, state.session, state.user_turn, turn.id, since=state.since)
         if place.entry:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from reach_sidecar import jsontext
-from reach_sidecar.gateway.context import Visit, json_or_none
+from reach_sidecar.gateway.context import Visit, descriptions, json_or_none
 from reach_sidecar.gateway.execution import Execution, answer, new_call
 from reach_sidecar.gateway.mcp_reading import ResponseReader
 from reach_sidecar.gateway.sending import Sender
@@ -48,7 +48,8 @@ async def _edit(visit: Visit, turn: Turn, listing: Json) -> bool:
     server_names = {name: string(tool.get("name")) for name, tool in by_name.items()}
     turn.lookup = lambda name: route.places[route.mcp_tools.get(server_names.get(name, name))].view
     changed = False
-    for _, edit in await route.places[None].chain(visit.parts.services).edit_request(turn):
+    asked = await route.places[None].chain(visit.parts.services).edit_request(turn)
+    for edit in (*descriptions(route, turn), *(edit for _, edit in asked)):
         if isinstance(edit, DescribeTool) and edit.name in by_name:
             by_name[edit.name]["description"], changed = edit.description, True
         elif isinstance(edit, DropTools | Answer):

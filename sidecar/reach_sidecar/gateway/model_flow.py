@@ -4,12 +4,12 @@ from reach_sidecar.conversation.editing import Editor
 from reach_sidecar.conversation.history import History
 from reach_sidecar.events import Caller
 from reach_sidecar.gateway.asking import Asking
-from reach_sidecar.gateway.context import Visit, json_or_none
+from reach_sidecar.gateway.context import Visit, descriptions, json_or_none
 from reach_sidecar.gateway.execution import refusal_for, refuse, relay, turned_away
 from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.protocols import encodings
 from reach_sidecar.protocols.models import Dialect
-from reach_sidecar.turns import Answer, Turn
+from reach_sidecar.turns import Answer, Edit, Turn
 
 
 async def handle(visit: Visit, dialect: Dialect) -> None:
@@ -36,17 +36,18 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     turn = Turn(visit.route.route, request.messages, request.tools, request.model)
     turn.caller, turn.observe = Caller(state.session, given.actor, state.trace, given.roles), chain.observe
     turn.fresh, turn.tools_fixed, turn.kept = editor.fresh, editor.tools_fixed, state.kept or {}
-    turn.minted, turn.since = given.session is None, state.since
+    turn.minted, turn.since, turn.continues = given.session is None, state.since, known
 
     told = []
     if known and state.calls and (notes := await parts.links.notes(state.calls)):
         tail = enumerate(request.messages[history.tail :], history.tail)
         told = [(at, notes[message.call_id]) for at, message in tail if message.call_id in notes]
-    edits, own = [], None
-    if chain.request_editors:
+    edits: list[Edit] = []
+    own = None
+    if chain.request_editors or visit.route.describes:
         turn.lookup = lambda name: visit.route.places[visit.policy.names.get(name)].view
         asked = await chain.edit_request(turn)
-        edits = [edit for _, edit in asked]
+        edits = [*([] if turn.tools_fixed else descriptions(visit.route, turn)), *(edit for _, edit in asked)]
         own = next(((plugin, edit) for plugin, edit in asked if isinstance(edit, Answer)), None)
     draft = await editor.apply(edits, told)
     turn.dropped = editor.dropped

@@ -90,6 +90,13 @@ class RouteEntry:
     # Which requests that match no tool are refused.
     denies: Literal["none", "writes", "all"] = "none"
 
+    @cached_property
+    def describes(self) -> set[Tool]:
+        """The tools whose description the policy replaces here."""
+        return {
+            place.tool for place in self.places.values() if place.tool and place.tool.description and not place.shadow
+        }
+
     def is_strict(self, services: Services) -> bool:
         own, *of_tools = self.places.values()
         return (

@@ -77,7 +77,7 @@ class ChatRequest(dialect.ModelRequest):
                 yield dialect.spec_of(entry)
 
     def tool_entry(self, spec: ToolSpec) -> Json:
-        return {"type": "function", "function": msgspec.structs.asdict(spec)}
+        return {"type": "function", "function": dialect.function_entry(spec)}
 
     def amend(self, item: Json, call_id: str | None, text: str, append: bool) -> None:
         item["content"] = dialect.with_text(item.get("content"), text, append)

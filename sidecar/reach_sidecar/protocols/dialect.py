@@ -357,3 +357,7 @@ class Toolset(Mapping[str, ToolSpec]):
 
 def spec_of(entry: Json, schema_key: str = "parameters") -> ToolSpec:
     return ToolSpec(string(entry.get("name")), string(entry.get("description")), entry.get(schema_key))
+
+
+def function_entry(spec: ToolSpec) -> Json:
+    return {"name": spec.name, "description": spec.description, "parameters": spec.parameters}

@@ -99,12 +99,14 @@ class ResponsesRequest(dialect.ModelRequest):
         for tool in tools:
             if tool.get("type") == "namespace":
                 for spec in self.specs(objects(tool.get("tools"))):
-                    yield msgspec.structs.replace(spec, name=f"{tool.get('name')}.{spec.name}")
+                    yield msgspec.structs.replace(
+                        spec, name=f"{tool.get('name')}.{spec.name}", namespace=string(tool.get("name"))
+                    )
             elif tool.get("type") in ("function", "custom", "tool_search", None):
                 yield dialect.spec_of(tool)
 
     def tool_entry(self, spec: ToolSpec) -> Json:
-        return {"type": "function", **msgspec.structs.asdict(spec), "strict": False}
+        return {"type": "function", **dialect.function_entry(spec), "strict": False}
 
     def amend(self, item: Json, call_id: str | None, text: str, append: bool) -> None:
         key = "output" if "output" in item else "content"
