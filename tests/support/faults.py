@@ -237,7 +237,8 @@ class FaultRun:
         first = next(iter(outages.values()))
         faults = [("kill", self._kill), ("kill", self._kill), ("reload", self._reload)]
         faults += [(f"short {name}", partial(_hold, outage, 0.7)) for name, outage in outages.items()]
-        faults += [("long outage", partial(_hold, first, TIMEOUT_SECONDS + 0.3))]
+        # Long enough for a write's search for its link, and then its claim, to give up on a locked file.
+        faults += [("long outage", partial(_hold, first, 1.5 * TIMEOUT_SECONDS))]
         faults += [("kill in an outage", partial(self._kill_during, first))]
         try:
             while len(self.operations) < self.writes:
