@@ -68,13 +68,17 @@ class Cache:
         stored_at, found = self._kept.get(key) or (0, None)
         if found and now() - stored_at >= settings.ttl:
             found = None
-        if settings.mode == "shadow":
-            if found:
-                call.report("verdict", "cached", plugin="cache", code="cached", shadow=True)
-                return await send(call)
-        elif found or (key in self._fetching and (found := await asyncio.shield(self._fetching[key]))):
-            return found if found.refusal else replace(found, plugin="cache", code="cached")
-        return await self._fetch(call, send, key, now())
+        if found and settings.mode == "shadow":
+            call.report("verdict", "cached", plugin="cache", code="cached", shadow=True)
+            return await send(call)
+        while not found and settings.mode == "enforce" and (fetching := self._fetching.get(key)):
+            await asyncio.wait([fetching])
+            # If its caller left, one of those who waited takes over.
+            if not fetching.cancelled() and not (found := fetching.result()):
+                break
+        if not found:
+            return await self._fetch(call, send, key, now())
+        return found if found.refusal else replace(found, headers=found.headers.copy(), plugin="cache", code="cached")
 
     async def _fetch(self, call: Call, send: Send, key: str, now: float) -> Result:
         shared: Result | None = None
@@ -87,9 +91,11 @@ class Cache:
                     shared.headers.popall("Set-Cookie", None)
             if shared and shared.status == 200 and not (shared.failed or shared.refused):
                 self._kept.put(key, (now, shared), len(shared.body) + 2048)
+            # An MCP server's request for more input is for its own caller to answer.
+            waiting.set_result(None if result.refused and not result.failed else shared)
             return result
         finally:
-            waiting.set_result(shared if shared and not (shared.refused and not shared.failed) else None)
+            waiting.cancel()
             if self._fetching.get(key) is waiting:
                 del self._fetching[key]
 

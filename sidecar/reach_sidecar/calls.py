@@ -75,6 +75,8 @@ class Call(msgspec.Struct, eq=False):
     freeform: bool = False
     # The arguments that came in a URL or a form, where every value is text.
     textual: frozenset[str] = frozenset()
+    # The arguments that a mend has changed, added or taken out.
+    changed: frozenset[str] = frozenset()
     # The policy's entry for the tool, if any, and the schema that the agent or the MCP server gave for it.
     tool: Tool | None = None
     schema: Any = None
@@ -126,6 +128,8 @@ class Mend(msgspec.Struct, frozen=True):
 
     arguments: Any
     reason: str | None
+    # The arguments as they were read before the mend, if not as the call had them. Only what differs is rewritten.
+    as_read: Any = None
 
 
 class Refuse(msgspec.Struct, frozen=True):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from inspect import isawaitable
 from typing import Any, NamedTuple
 
+from reach_sidecar import jsontext
 from reach_sidecar.calls import Call, Hold, Mend, Refuse, Rewrite, Send
 from reach_sidecar.catalogue import Plugin
 from reach_sidecar.declared import Route, Tool
@@ -137,6 +138,8 @@ class Chain:
                 if step.shadow and verdict.reason:
                     call.report("verdict", "mended", plugin=step.plugin, reason=verdict.reason, shadow=True)
                     continue
+                if verdict.reason:
+                    call.changed |= _differing(verdict.as_read or call.arguments, verdict.arguments)
                 call.arguments, call.flaw = verdict.arguments, None
                 if verdict.reason and not judgement.stop:
                     judgement = Judgement(None, step.plugin, verdict.reason)
@@ -184,6 +187,13 @@ class Chain:
                 call.report("edit", "Rewrite", plugin=step.plugin, reason=edit.reason, shadow=step.shadow)
                 result = result if step.shadow else replace(result, body=edit.body)
         return result
+
+
+def _differing(old: Any, new: Any) -> set[str]:
+    old, new = (
+        {k: jsontext.dumps(v) for k, v in side.items()} if isinstance(side, dict) else {} for side in (old, new)
+    )
+    return {name for name in old | new if old.get(name) != new.get(name)}
 
 
 def _by_mode(edits: list[Edit], step: Step, turn: Turn) -> Iterator[tuple[Edit, bool]]:

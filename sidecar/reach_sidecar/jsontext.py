@@ -71,9 +71,9 @@ def load_arguments(data: bytes | str) -> Any:
     return value
 
 
-def too_deep(value: Any) -> bool:
+def too_deep(value: Any, most: int = limits.NESTING) -> bool:
     level = [value]
-    for _ in range(limits.NESTING + 1):
+    for _ in range(most + 1):
         level = [item for item in level if isinstance(item, dict | list)]
         if not level:
             return False

@@ -8,9 +8,10 @@ from contextlib import suppress
 from aiolimiter import AsyncLimiter
 
 from reach_plugins.ratelimit.window import TRAVEL_SECONDS, Window
-from reach_sidecar.api import Rate, Rows, Services, StoreError
+from reach_sidecar.api import Rate, Rows, Services, StoreError, new_id
 
 POLL_SECONDS = 0.05
+MEMBER_SECONDS = 60.0
 
 
 class Full(Exception):
@@ -26,16 +27,23 @@ class Quota:
         self._key, self._services = f"rate:{name}", services
         self._local = Window()
         self._limit, self._seconds = 0, 0.0
+        # What the shared window last said: when it has room again, and how many replicas use it.
+        self._name, self._full_until, self._replicas = new_id(), 0.0, 1
 
     def configure(self, quota: Rate, share: float) -> None:
         allowed = round(quota.count * share, 6)
         limit, seconds = max(1, math.floor(allowed)), quota.seconds / min(1, allowed)
         if (limit, seconds) != (self._limit, self._seconds):
             self._limit, self._seconds, self._pacer = limit, seconds, AsyncLimiter(limit, seconds)
+            self._full_until = 0
 
     async def take(self, deadline: float) -> Callable[[], None]:
         """Wait for room until the deadline, or raise `Full`. Returns what to call when the answer has come."""
-        clock, pause = self._services.clock, self._seconds / self._limit
+        clock = self._services.clock
+        pause = max(self._local.pause(clock.now(), self._limit, self._seconds), self._full_until - clock.now())
+        if pause - TRAVEL_SECONDS > deadline - clock.monotonic():
+            raise Full("its quota is used up", pause)
+        pause = max(pause, self._seconds / self._limit)
         try:
             async with asyncio.timeout(None if self._pacer.has_capacity() else deadline - clock.monotonic()):
                 await self._pacer.acquire()
@@ -53,20 +61,22 @@ class Quota:
     async def _admit(self) -> tuple[float, float]:
         store, now, limit, seconds = self._services.store, self._services.clock.now, self._limit, self._seconds
 
-        def admit(rows: Rows) -> tuple[float, float]:
+        def admit(rows: Rows) -> tuple[float, float, int]:
             window, at = rows.get(self._key, Window) or Window(), now()
             if not (pause := window.admit(at, limit, seconds)):
-                rows.put(self._key, window, 2 * seconds + 1)
-            return at, pause
+                recent = {name: seen for name, seen in window.replicas.items() if at - seen < seconds + MEMBER_SECONDS}
+                window.replicas = recent | {self._name: at}
+                rows.put(self._key, window, seconds + MEMBER_SECONDS)
+            return at, pause, len(window.replicas.keys() | {self._name})
 
-        # With the shared store down, each replica keeps to the whole limit on its own.
         with suppress(StoreError):
             if store.shared and store.up:
-                at, pause = await store.update(admit, [self._key])
+                at, pause, self._replicas = await store.update(admit, [self._key])
+                self._full_until = at + pause
                 if not pause:
                     self._local.admit(at, limit, seconds)
                 return at, pause
-        return (at := now()), self._local.admit(at, limit, seconds)
+        return (at := now()), self._local.admit(at, max(1, limit // self._replicas), seconds)
 
     def _answered(self, admitted: float) -> None:
         store, now, seconds = self._services.store, self._services.clock.now(), self._seconds
@@ -74,7 +84,7 @@ class Quota:
         def answered(rows: Rows) -> None:
             if window := rows.get(self._key, Window):
                 window.answered(admitted, now, seconds)
-                rows.put(self._key, window, 2 * seconds + 1)
+                rows.put(self._key, window, seconds + MEMBER_SECONDS)
 
         if now - admitted < TRAVEL_SECONDS:
             self._local.answered(admitted, now, seconds)

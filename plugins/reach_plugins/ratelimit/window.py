@@ -13,14 +13,20 @@ class Window(msgspec.Struct):
     """How many requests had reached the server by each instant, in milliseconds, rounded up to a bucket's end."""
 
     counts: dict[int, int] = {}
+    # When each replica last asked, so that they can split the limit if the store goes down.
+    replicas: dict[str, float] = {}
 
     def admit(self, now: float, limit: int, seconds: float) -> float:
         """Count a request and return 0, or return how long it will be until there is room."""
+        if not (pause := self.pause(now, limit, seconds)):
+            self._add(now + TRAVEL_SECONDS, seconds, 1)
+        return pause
+
+    def pause(self, now: float, limit: int, seconds: float) -> float:
         oldest = (now - seconds) * 1000
         self.counts = {at: count for at, count in self.counts.items() if at >= oldest and count > 0}
         excess = sum(self.counts.values()) - limit
         if excess < 0:
-            self._add(now + TRAVEL_SECONDS, seconds, 1)
             return 0
         for at in sorted(self.counts):
             if (excess := excess - self.counts[at]) < 0:

@@ -29,7 +29,11 @@ class Validate:
 
     @hookimpl
     def check(self, tool: Tool | None) -> str | None:
-        if tool and tool.parameters is not None and (fault := Schema(tool.parameters).fault):
+        if (
+            tool
+            and tool.parameters is not None
+            and (fault := (schema := Schema(tool.parameters)).fault or schema.slip())
+        ):
             return f"the parameters of {tool.name} are not a usable JSON Schema: {fault}"
         return None
 
@@ -58,7 +62,10 @@ class Validate:
         arguments = mending.mend(arguments, schemas, call.textual, mends, only_text=not settings.mend)
         if errors := [(schema, error) for schema in schemas for error in schema.errors(arguments)]:
             return _refuse(call, settings, wording.message(errors), wording.reason(errors))
-        return Mend(arguments, ", ".join(dict.fromkeys(mends)) or None)
+        as_read = (
+            mending.mend(call.arguments, schemas, call.textual, [], only_text=True) if mends and call.textual else None
+        )
+        return Mend(arguments, ", ".join(dict.fromkeys(mends)) or None, as_read)
 
 
 def _then(call: Call) -> Literal["replace", "pass"]:

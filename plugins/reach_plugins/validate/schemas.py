@@ -1,5 +1,8 @@
 """JSON Schemas, compiled once and never fetched."""
 
+from collections.abc import Callable
+from difflib import get_close_matches
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -9,25 +12,40 @@ from reach_sidecar.api import Lru, jsontext, limits
 
 BACKTRACK_LIMIT = 100_000
 MAX_ERRORS = 1000
+EXPLAINED_DEPTH = 4
+_KEYWORDS = {"type", "enum", "const", "required", "properties", "items", "pattern", "minimum", "maximum", "nullable"}
+_KEYWORDS |= {"exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength", "minItems", "maxItems"}
+_KEYWORDS |= {"uniqueItems", "additionalProperties", "minProperties", "maxProperties", "anyOf", "oneOf", "allOf"}
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_HOLDERS = {*_NAMED_SCHEMAS, "additionalProperties", "unevaluatedProperties", "propertyNames", "items", "contains"}
+_HOLDERS |= {"not", "if", "then", "else", "default", "const", "example"}
 _DATA = ("const", "enum", "default", "examples")
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf", "not", "const")
 
 
-def _honouring_nullable(schema: Any) -> Any:
-    """OpenAPI 3.0's `nullable`, in JSON Schema's own terms."""
+def _each_part(schema: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
+    """A copy with `change` applied to every subschema, the innermost first."""
     if isinstance(schema, list):
-        return [_honouring_nullable(item) for item in schema]
+        return [_each_part(item, change) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    out = {
-        key: value
-        if key in _DATA
-        else {name: _honouring_nullable(item) for name, item in value.items()}
-        if key in _NAMED_SCHEMAS and isinstance(value, dict)
-        else _honouring_nullable(value)
-        for key, value in schema.items()
-    }
+    out = dict(schema)
+    for key, value in schema.items():
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            out[key] = {name: _each_part(item, change) for name, item in value.items()}
+        elif key not in _DATA:
+            out[key] = _each_part(value, change)
+    return change(out)
+
+
+def _closing_unions(out: dict[str, Any]) -> Any:
+    """The same meaning, but a union that may recur fails as one error, not with every reason of every branch."""
+    unions = {key: out.pop(key) for key in ("anyOf", "oneOf") if b'"$ref"' in jsontext.dumps(out.get(key))}
+    return out | {"allOf": [*out.get("allOf", ()), {"not": {"not": unions}}]} if unions else out
+
+
+def _honouring_nullable(out: dict[str, Any]) -> Any:
+    """OpenAPI 3.0's `nullable`, in JSON Schema's own terms."""
     if out.get("nullable") is True:
         if isinstance(kind := out.get("type"), str | list) and "null" not in kind:
             out["type"] = [kind, "null"] if isinstance(kind, str) else [*kind, "null"]
@@ -52,13 +70,10 @@ class Schema:
         if self.too_large:
             self.fault = f"its schema is over {limits.SCHEMA_BYTES // limits.MIB} MiB or {limits.NESTING} levels deep"
             return
+        self._meant = _each_part(source, _honouring_nullable) if b'"nullable"' in text else source
+        self._may_recur = b'"$ref"' in text
         try:
-            self._validator = jsonschema_rs.validator_for(
-                _honouring_nullable(source) if b'"nullable"' in text else source,
-                validate_formats=False,
-                offline=True,
-                pattern_options=jsonschema_rs.FancyRegexOptions(backtrack_limit=BACKTRACK_LIMIT),
-            )
+            self._validator = _compile(self._meant)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             place = "/".join(map(str, getattr(error, "instance_path", ())))
             self.fault = str(error).partition("\n")[0] + (f" (at {place})" if place else "")
@@ -74,10 +89,44 @@ class Schema:
     def errors(self, value: Any) -> list[jsonschema_rs.ValidationError]:
         if self._validator is None or self.accepts(value):
             return []
+        # Reasons multiply with every level of a recursive union, until they fill the memory.
+        explainer = self._terse if self._may_recur and jsontext.too_deep(value, EXPLAINED_DEPTH) else self._validator
         try:
-            return list(islice(self._validator.iter_errors(value), MAX_ERRORS))
+            return list(islice(explainer.iter_errors(value), MAX_ERRORS))
         except ValueError:
-            return list(islice(self._validator.iter_errors(jsontext.tame(value)), MAX_ERRORS))
+            return list(islice(explainer.iter_errors(jsontext.tame(value)), MAX_ERRORS))
+
+    @cached_property
+    def _terse(self) -> Any:
+        try:
+            return _compile(_each_part(self._meant, _closing_unions))
+        except (ValueError, jsonschema_rs.ReferencingError):  # A reference led into one of the unions.
+            return _compile({"not": {}})
+
+    def slip(self) -> str | None:
+        """A key that is no keyword, and so checks nothing, where that is surely not what was meant."""
+        slips: list[str] = []
+
+        def look(part: dict[str, Any]) -> Any:
+            for key in (key for key in part.keys() - _KEYWORDS if not key.startswith(("x-", "$"))):
+                slips.extend(
+                    f"{key} is not a keyword; did you mean {close}?"
+                    for close in get_close_matches(key, _KEYWORDS, 1, 0.85)
+                )
+            return part
+
+        _each_part(self.source, look)
+        if isinstance(self.source, dict) and any(
+            key not in _HOLDERS and not key.startswith("x-") and isinstance(part, dict) and "type" in part
+            for key, part in self.source.items()
+        ):
+            slips.append("put the arguments under {type: object, properties: {...}}")
+        return slips[0] if slips else None
+
+
+def _compile(schema: Any) -> Any:
+    patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=BACKTRACK_LIMIT)
+    return jsonschema_rs.validator_for(schema, validate_formats=False, offline=True, pattern_options=patterns)
 
 
 class Schemas:

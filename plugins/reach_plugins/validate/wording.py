@@ -62,6 +62,8 @@ def _sentence(schema: Schema, error: ValidationError) -> str:
         must = "be one of " + shown(details.get("options", [details.get("expected_value")]), 5 * SHOWN_CHARS)
     elif keyword in _MUST and "error" not in details:
         must = _MUST[keyword].format_map(details)
+    elif not _part(schema.source, error.schema_path):
+        must = "fit its schema at every level"
     else:
         must = "fit " + shown({keyword: _part(schema.source, error.schema_path)}, 5 * SHOWN_CHARS)
     return f"{place} must {must}; got {shown(error.instance)}."

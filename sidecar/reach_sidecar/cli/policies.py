@@ -32,6 +32,8 @@ def check(files: tuple[Path, ...]) -> None:
             sound = False
             click.echo(error)
         else:
+            for warning in policy.warnings:
+                click.echo(f"{file}:{warning.line}: warning: {warning.message}")
             click.echo(f"{file}: ok (routes: {len(policy.routes)}, tools: {len(policy.tools)})")
     raise SystemExit(0 if sound else 1)
 

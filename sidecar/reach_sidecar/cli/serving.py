@@ -137,9 +137,14 @@ def _inherited_proxy() -> Callable[[str], str | None]:
 def _environment(sidecar: "Running") -> dict[str, str]:
     import certifi
 
+    from reach_sidecar.net.dialling import system_trust
+
     # These variables replace a client's roots, so the bundle holds all that it trusted before.
     roots = {certifi.where(), ssl.get_default_verify_paths().cafile, *map(os.environ.get, _BUNDLE_VARIABLES)}
     files = [Path(root) for root in roots if root and os.path.isfile(root)]
+    for file in files:
+        with suppress(ssl.SSLError):  # We now make the connections that the command would have made.
+            system_trust().load_verify_locations(file)
     bundle = sidecar.state.publish("ca-bundle.crt", b"\n".join(file.read_bytes() for file in [*files, sidecar.ca_file]))
     ours = ("REACH_ADMIN_TOKEN", "REACH_HASH_KEY", "REACH_STORE", "NO_PROXY", "no_proxy")
     environment = {name: value for name, value in os.environ.items() if name not in ours}

@@ -10,7 +10,7 @@ from reach_sidecar import jsontext
 from reach_sidecar.conversation.history import History, checksum
 from reach_sidecar.conversation.memory import Memory
 from reach_sidecar.conversation.sessions import DAY, EDITED_TTL, Splice, State
-from reach_sidecar.protocols.dialect import Draft, Item, Json, ModelRequest, opened
+from reach_sidecar.protocols.dialect import Draft, Item, Json, ModelRequest, adopt_arguments, opened
 from reach_sidecar.protocols.tool_list import edit_tools
 from reach_sidecar.turns import DropTools, Edit, Message, Notice, OfferTool, Pin, SetText, ToolEdit, ToolSpec
 
@@ -108,7 +108,10 @@ class Editor:
                 continue
             if splice.how in ("before", "instead"):
                 inserted[message.start] = jsontext.loads(blob)
-                replaced.update(range(message.start, message.end) if splice.how == "instead" else ())
+                if splice.how == "instead":
+                    replaced.update(range(message.start, message.end))
+                    # The agent may have changed a call since, as a person's review does. It ran what it says it ran.
+                    adopt_arguments(inserted[message.start], message.calls)
             elif splice.checksum == checksum(message):
                 draft.history[message.start] = item = opened(draft.history[message.start])
                 self._request.amend(item, message.call_id, jsontext.loads(blob), splice.how == "append")

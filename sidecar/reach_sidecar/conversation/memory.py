@@ -36,7 +36,7 @@ class Memory:
         """Set `latest` for values that another replica may have changed."""
         stale = latest and self.store.shared
         missing = [key for key in keys if (stale and key not in self._unwritten) or self._known.get(key) is None]
-        if missing and self.store.up:
+        if missing and (self.store.up or not self.store.shared):  # A file that is full or locked can still be read.
             with suppress(StoreError):
                 for key, value in zip(missing, await self.store.peek(missing, kind), strict=True):
                     if value is not None and (stale or self._known.get(key) is None):

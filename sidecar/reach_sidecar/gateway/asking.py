@@ -48,6 +48,7 @@ class Asking:
         self._judged: list[Judged] = []
         self._rounds, self._reasks, self._started = 0, 0, perf_counter()
         self._usages: list[Usage] = []
+        self._results: list[Result] = []
         self._outlet: Outlet = WholeOutlet(visit.exchange, request)
         # What the audit will say of the turn.
         self._event = Event("turn", "abandoned", turn.id, turn.route.name, turn.caller)
@@ -62,6 +63,8 @@ class Asking:
             raise Broken from None
         finally:
             self._outlet.close()
+            for result in self._results:
+                result.close()
             self._withdraw()
             self._report()
 
@@ -99,7 +102,8 @@ class Asking:
         call.id = self._turn.id
         call.transport, call.own = Sender(visit.parts, visit.route), self._rounds > 0
         self._rounds += 1
-        return await self._place.chain(visit.parts.services).send(call)
+        self._results.append(result := await self._place.chain(visit.parts.services).send(call))
+        return result
 
     async def _is_stream(self, result: Result) -> bool:
         """SDKs read a reply as what they asked for, whatever its label. Where the two differ, the bytes decide."""
@@ -131,7 +135,9 @@ class Asking:
 
     async def _unreadable(self, result: Result, error: Unreadable) -> None:
         visit, refusal = self._visit, refusal_for(error, "The model's reply", "upstream_failed")
-        passes = not (visit.exchange.started or visit.is_strict or isinstance(error, TooLarge))
+        passes = not (
+            visit.exchange.started or visit.is_strict or (isinstance(error, TooLarge) and not self._place.shadow)
+        )
         self._turn.report("uninspected", "passed" if passes else "refused", code=refusal.code, reason=refusal.reason)
         self._event.status = "ok" if passes else "error"
         if not passes:

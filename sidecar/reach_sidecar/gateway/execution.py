@@ -52,7 +52,10 @@ class Execution:
                 result = await asyncio.shield(task := self._parts.services.spawn(self._outcome(judged), finish=True))
             else:
                 result = await self._outcome(judged)
-            await deliver(result)
+            try:
+                await deliver(result)
+            finally:
+                result.close()
             call.receipt.settle(result.delivery != "unknown")
         except asyncio.CancelledError:
             if call.is_write:
@@ -207,9 +210,20 @@ async def relay(visit: Visit) -> None:
 async def turned_away(visit: Visit, refusal: Refusal, *, strict: bool, event: str, place: Place | None = None) -> bool:
     """Refuse a request if `strict`, unless its route is in shadow. One that goes on is never let through silently."""
     place = place or visit.route.places[None]
-    if strict and (visit.is_strict if place.shadow else True):
+    if strict and (not place.shadow or (place.entry is None and visit.is_strict)):
         await refuse(visit, refusal, place)
         return True
     call = new_call(visit.parts, place, None, caller=await visit.caller())
     call.report(event, "refused" if strict else "passed", code=refusal.code, reason=refusal.reason, shadow=strict)
     return False
+
+
+async def uninspected(visit: Visit, error: Unreadable, place: Place | None = None) -> None:
+    """Refuse a request that cannot be inspected if a guard counts on it or it is past a limit. Else send it on."""
+    refusal, strict = (
+        refusal_for(error, "The request", "invalid_arguments"),
+        isinstance(error, TooLarge) or visit.is_strict,
+    )
+    if not await turned_away(visit, refusal, strict=strict, event="uninspected", place=place):
+        visit.request.body = visit.request.body or await visit.exchange.body()
+        await relay(visit)

@@ -7,9 +7,10 @@ from reach_sidecar.calls import Call
 from reach_sidecar.gateway import http_flow, mcp_flow, model_flow
 from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.engine import RunningEngine
-from reach_sidecar.gateway.execution import answer, new_call, refuse, turn_down, turned_away
+from reach_sidecar.gateway.execution import answer, new_call, refuse, turn_down, turned_away, uninspected
 from reach_sidecar.gateway.routing import Router, Unroutable
 from reach_sidecar.gateway.sending import Sender
+from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import Broken, Request, Result
 from reach_sidecar.net.dialling import dial
 from reach_sidecar.net.exchange import Exchange
@@ -17,7 +18,7 @@ from reach_sidecar.net.failures import cut_off, not_connected
 from reach_sidecar.net.headers import end_to_end
 from reach_sidecar.net.listener import TunnelRefused
 from reach_sidecar.net.wire import Wire
-from reach_sidecar.protocols.models import dialect_of
+from reach_sidecar.protocols.models import dialect_of, hides_calls
 from reach_sidecar.protocols.replies import refusal_reply
 from reach_sidecar.protocols.urls import Origin, origin_at
 from reach_sidecar.refusals import Refusal
@@ -65,9 +66,14 @@ class Gateway:
         if route.route.kind == "mcp":
             return mcp_flow.handle(visit)
         found = http_flow.candidates(visit) if route.endpoints else []
-        may_be_turn = route.route.kind == "llm" and (visit.request.method == "POST" or visit.exchange.wants_websocket)
-        if may_be_turn and not found and (dialect := dialect_of(visit.readings)):
-            return model_flow.handle(visit, dialect)
+        if route.route.kind == "llm" and not found:
+            method = visit.request.method
+            if method == "POST" and (dialect := dialect_of(visit.readings)):
+                return model_flow.handle(visit, dialect)
+            if visit.exchange.wants_websocket:
+                return uninspected(visit, Unreadable("it is a WebSocket; use HTTP for models"))
+            if hides_calls(method, visit.readings):
+                return uninspected(visit, Unreadable("it is not Chat Completions, Responses or Anthropic Messages"))
         return http_flow.handle(visit, found)
 
     async def _pass_on(self, visit: Visit) -> None:

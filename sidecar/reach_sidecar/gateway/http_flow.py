@@ -6,7 +6,7 @@ from functools import partial
 from reach_sidecar.calls import Call
 from reach_sidecar.cel import ExpressionError
 from reach_sidecar.gateway.context import Visit
-from reach_sidecar.gateway.execution import Execution, answer, new_call, refusal_for, refuse, relay, turned_away
+from reach_sidecar.gateway.execution import Execution, answer, new_call, relay, turned_away, uninspected
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import TooLarge
 from reach_sidecar.messages import Request
@@ -52,7 +52,7 @@ async def handle(visit: Visit, found: list[list[Candidate]]) -> None:
         request.body = await visit.exchange.read()
         parts = Parts(request)
     except TooLarge as error:
-        return await refuse(visit, refusal_for(error, "The request", "too_large"), visit.route.places[first])
+        return await uninspected(visit, error, visit.route.places[first])
     chosen = [hit for hits in found if (hit := _first_that_matches(hits, parts))]
     doubt = None
     if len({entry for entry, _ in chosen}) > 1:
@@ -74,6 +74,8 @@ async def handle(visit: Visit, found: list[list[Candidate]]) -> None:
 async def _execute(visit: Visit, entry: ToolEntry, parts: Parts) -> None:
     place = visit.route.places[entry]
     call = new_call(visit.parts, place, entry.tool.name, await visit.caller(lambda: parts.body), visit.request)
+    if "body" in entry.tool.argument_names:
+        parts.take_body_as_text()
     call.arguments, call.textual = parts.arguments(entry.spec.link)
     call.flaw = parts.flaw
     call.transport = Sender(
@@ -90,7 +92,7 @@ async def _execute(visit: Visit, entry: ToolEntry, parts: Parts) -> None:
 
 def _rewritten(call: Call, entry: ToolEntry, parts: Parts, prefix: str) -> Request:
     assert entry.spec.http
-    return parts.rewritten(entry.spec.http, prefix, entry.spec.link, call.arguments)
+    return parts.rewritten(entry.spec.http, prefix, entry.spec.link, call.arguments, call.changed)
 
 
 async def undeclared(visit: Visit, is_write: bool) -> None:

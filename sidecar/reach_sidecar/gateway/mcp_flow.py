@@ -8,10 +8,10 @@ from reach_sidecar import jsontext, limits
 from reach_sidecar.calls import Call
 from reach_sidecar.gateway import http_flow, mcp_lists
 from reach_sidecar.gateway.context import Visit, json_or_none
-from reach_sidecar.gateway.execution import Execution, answer, new_call, refusal_for, refuse, relay, turned_away
+from reach_sidecar.gateway.execution import Execution, answer, new_call, relay, uninspected
 from reach_sidecar.gateway.mcp_reading import ResponseReader
 from reach_sidecar.gateway.sending import Sender
-from reach_sidecar.limits import TooLarge, Unreadable
+from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import Headers, Result
 from reach_sidecar.protocols import encodings, mcp, sse
 from reach_sidecar.protocols.dialect import Json, mapping
@@ -30,15 +30,8 @@ async def handle(visit: Visit) -> None:
         message = jsontext.load_arguments(body)
         if isinstance(message, list) and any(map(mcp.is_call, message)):
             raise Unreadable("it is a batch of calls; send them one at a time")
-    except TooLarge as error:
-        return await refuse(visit, refusal_for(error, "The request", "too_large"))
     except Unreadable as error:
-        refusal = refusal_for(error, "The request", "invalid_arguments")
-        return (
-            None
-            if await turned_away(visit, refusal, strict=visit.is_strict, event="uninspected")
-            else await relay(visit)
-        )
+        return await uninspected(visit, error)
     if mcp.is_call(message):
         return await _call(visit, message)
     if mapping(message).get("method") == "tools/list":

@@ -5,8 +5,8 @@ from reach_sidecar.conversation.history import History
 from reach_sidecar.events import Caller
 from reach_sidecar.gateway.asking import Asking
 from reach_sidecar.gateway.context import Visit, descriptions, json_or_none
-from reach_sidecar.gateway.execution import refusal_for, refuse, relay, turned_away
-from reach_sidecar.limits import TooLarge, Unreadable
+from reach_sidecar.gateway.execution import uninspected
+from reach_sidecar.limits import Unreadable
 from reach_sidecar.protocols import encodings
 from reach_sidecar.protocols.models import Dialect
 from reach_sidecar.turns import Answer, Edit, Turn
@@ -15,18 +15,12 @@ from reach_sidecar.turns import Answer, Edit, Turn
 async def handle(visit: Visit, dialect: Dialect) -> None:
     parts, sent = visit.parts, visit.request
     try:
-        if visit.exchange.wants_websocket:
-            raise Unreadable("it is a WebSocket; use HTTP for models")
         sent.body = await visit.exchange.read()
         request = dialect.request(encodings.decoded(sent.headers, sent.body))
         if request.deferred:
             raise Unreadable("it runs in the background, so its calls would not pass here; stream it instead")
-    except TooLarge as error:
-        return await refuse(visit, refusal_for(error, "The request", "too_large"))
     except Unreadable as error:
-        refusal = refusal_for(error, "The request", "invalid_arguments")
-        stopped = await turned_away(visit, refusal, strict=visit.is_strict, event="uninspected")
-        return None if stopped else await relay(visit)
+        return await uninspected(visit, error)
 
     given = await visit.caller(lambda: json_or_none(request.body))
     history = History(request.messages, given)

@@ -8,6 +8,8 @@ from reach_sidecar import limits
 from reach_sidecar.messages import Headers
 from reach_sidecar.net.wire import Wire
 
+# llhttp refuses this, but RFC 9110 lets a recipient accept it, and Python's clients do.
+_SAME_LENGTH_TWICE = re.compile(rb"(?i)(\ncontent-length: *\d+\r)((?:\n[^\r]+\r){0,256}?)\1")
 HEAD_BYTES = 4 * limits.HEADER_BYTES
 
 
@@ -26,7 +28,10 @@ class Connection(Wire):
             self._parser = httptools.HttpResponseParser(self)
             # What Python's own clients accept, and so what an agent's servers may be sending.
             self._parser.set_dangerous_leniencies(
-                lenient_headers=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+                lenient_headers=True,
+                lenient_chunked_length=True,
+                lenient_optional_cr_before_lf=True,
+                lenient_spaces_after_chunk_size=True,
             )
         self._method, self._tunnel = method, False
         self.ended = self.broken = self.reusable = self._until_close = False
@@ -53,6 +58,14 @@ class Connection(Wire):
         except httptools.HttpParserError:
             if self._method == "CONNECT" and self.status == 200:
                 return self._become_tunnel(re.split(rb"\n\r?\n", data, maxsplit=1)[-1])
+            if (
+                self.heard == len(data)
+                and not self.status
+                and (once := _SAME_LENGTH_TWICE.sub(rb"\1\2", data, 1)) != data
+            ):
+                self._parser = None
+                self.expect(self._method)
+                return self.data_received(once)
             self.reusable = False
             self.end(broken=True)
             self.close()
@@ -88,8 +101,10 @@ class Connection(Wire):
             # The parser cannot be told that no body follows, so the next reply gets a new one.
             self.on_message_complete()
             self._parser = None
-        elif "Content-Length" not in headers:
-            self._until_close = "chunked" not in headers.get("Transfer-Encoding", "").lower()
+        elif "chunked" in headers.get("Transfer-Encoding", "").lower():
+            headers.popall("Content-Length", None)
+        else:
+            self._until_close = "Content-Length" not in headers
 
     def on_body(self, data: bytes) -> None:
         self.push(data)

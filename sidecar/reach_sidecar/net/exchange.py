@@ -43,7 +43,18 @@ class Written(web.StreamResponse):
 class Exchange:
     """Raises ConnectionError once the agent has gone."""
 
-    __slots__ = ("_raw", "arrived_for", "done", "headers", "keep_alive", "method", "started", "target", "write")
+    __slots__ = (
+        "_begun",
+        "_raw",
+        "arrived_for",
+        "done",
+        "headers",
+        "keep_alive",
+        "method",
+        "started",
+        "target",
+        "write",
+    )
 
     def __init__(self, request: web.BaseRequest, arrived_for: Origin | None, keep_alive: bool) -> None:
         self._raw = request
@@ -52,6 +63,8 @@ class Exchange:
         self.method, self.target, self.headers = request.method, request.raw_path, request.headers
         self.keep_alive = keep_alive and request.keep_alive
         self.started = self.done = False
+        # The start of a body that turned out too large to inspect.
+        self._begun = b""
         self.write: Callable[[bytes], Awaitable[None]] = request.writer.write
 
     @property
@@ -78,6 +91,7 @@ class Exchange:
         self._invite_body()
         body = Result(rest=_Upload(content))
         if not await body.read():
+            self._begun = body.body
             raise TooLarge("the request's body")
         return body.body
 
@@ -87,8 +101,9 @@ class Exchange:
             return b""
         if (self._raw.content_length or SMALL_BODY) < SMALL_BODY:
             return await self.read()
-        self._invite_body()
-        return _Upload(self._raw.content)
+        if not self._begun:
+            self._invite_body()
+        return _Upload(self._raw.content, self._begun)
 
     def upgraded(self) -> Stream:
         """What the agent sends after the handshake."""
@@ -151,10 +166,13 @@ class Exchange:
 
 
 class _Upload:
-    def __init__(self, content: Any) -> None:
-        self._content = content
+    def __init__(self, content: Any, begun: bytes = b"") -> None:
+        self._content, self._begun = content, begun
 
     async def read(self) -> bytes:
+        if begun := self._begun:
+            self._begun = b""
+            return begun
         try:
             return bytes(await self._content.readany())
         except (web.RequestPayloadError, HttpProcessingError, ConnectionError):

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from reach_sidecar.chain import Binding, Chain
 from reach_sidecar.declared import Route, Tool
 from reach_sidecar.policy.layers import Layer
+from reach_sidecar.policy.source import Fault
 from reach_sidecar.policy.spec import IdentitySpec, OutcomeSpec, RouteSpec, ToolSpec
 from reach_sidecar.protocols.urls import Origin, Segments
 from reach_sidecar.refusals import Wording
@@ -99,11 +100,10 @@ class RouteEntry:
 
     def is_strict(self, services: Services) -> bool:
         own, *of_tools = self.places.values()
-        return (
-            own.chain(services).strict
-            or any(not place.shadow for place in of_tools)
-            or (self.denies != "none" and not own.shadow)
-        )
+        # A tool that has a route is guarded there too. Any other has only this chance.
+        last_chance = [place for place in of_tools if place.tool and place.tool.route in (None, self.route.name)]
+        denies = self.denies != "none" and self.route.kind != "llm" and not own.shadow
+        return own.chain(services).strict or denies or any(not place.shadow for place in last_chance)
 
 
 class Ambiguous(Exception):
@@ -118,6 +118,8 @@ class Policy:
     elsewhere: RouteEntry
     wording: Wording
     denies_unmatched: bool
+    # What is valid, but is likely to be a slip that leaves something unguarded.
+    warnings: list[Fault]
 
     def __post_init__(self) -> None:
         self.names = Names(self.tools.items())

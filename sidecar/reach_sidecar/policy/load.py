@@ -1,5 +1,6 @@
 """Reads a policy file, checks it whole, and compiles it."""
 
+import re
 import ssl
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from reach_sidecar.protocols.dialect import mapping
 from reach_sidecar.refusals import CODES, Wording
 from reach_sidecar.settings import Section
 
+_MODEL_NAMES = r"\b(openai|anthropic|mistral|groq|deepseek|openrouter|ollama|vllm|litellm|llm)\b"
 BUILT_IN = Path(__file__).with_name("default.yaml")
 
 
@@ -50,6 +52,7 @@ class _Compiler:
         self._fault = converter.fault
         self._routes: dict[str, RouteEntry] = {}
         self._tools: dict[str, ToolEntry] = {}
+        self._doubts: list[Fault] = []
 
     def _section(self, node: Node, section: type[Section], name: str, **stand_ins: Any) -> Any:
         """A section with its faulty fields left out, so that the rest of it is still checked."""
@@ -84,7 +87,7 @@ class _Compiler:
             if entry.tool.route is None:
                 self._check(entry.layer, self._place(elsewhere, entry), None)
         wording = Wording(self._spec.language, self._spec.say)
-        return Policy(self._routes, self._tools, elsewhere, wording, self._spec.unmatched == "deny")
+        return Policy(self._routes, self._tools, elsewhere, wording, self._spec.unmatched == "deny", self._doubts)
 
     def _add_route(self, node: Node) -> None:
         spec: RouteSpec | None = self._section(node, RouteSpec, "a route", upstream=_NOWHERE)
@@ -92,6 +95,9 @@ class _Compiler:
             return
         if first := self._routes.get(spec.name):
             self._fault(node, f"route {spec.name} is already declared on line {first.layer.node.line}; rename one")
+        if "kind" not in node.value and (named := re.search(_MODEL_NAMES, f"{spec.name} {spec.upstream.origin.host}")):
+            doubt = f"{named[0]} suggests a model, whose calls are judged only with `kind: llm`; give the route's kind"
+            self._doubts.append(Fault(node.line, doubt))
         tls = None
         if spec.ca_file:
             try:
@@ -123,6 +129,12 @@ class _Compiler:
             self._fault(node, f"tool {name} needs http: with its method and path, as in `http: GET /orders/{{id}}`")
         elif route and (spec.mcp or is_glob(name)):
             self._fault(node, f"an HTTP request is one tool's; give {name} an exact name, and no mcp: key")
+        prefix = route.spec.upstream.prefix if route else ""
+        if spec.http and prefix and (spec.http.template + "/").startswith(prefix + "/"):
+            doubt = (
+                f"this means {prefix}{spec.http.template}, since the route's upstream ends in {prefix}; is that meant?"
+            )
+            self._doubts.append(Fault(given["http"].line, doubt))
         if not isinstance(spec.parameters, dict | bool | None):
             self._fault(given["parameters"], "parameters must be a JSON Schema, as in {type: object, properties: {}}")
             spec = msgspec.structs.replace(spec, parameters=None)

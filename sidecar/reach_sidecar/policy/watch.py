@@ -7,6 +7,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from reach_sidecar.catalogue import Catalogue
+from reach_sidecar.policy.compiled import Policy
 from reach_sidecar.policy.load import load, read_file
 from reach_sidecar.policy.source import PolicyError
 from reach_sidecar.secrets import variables_in
@@ -20,8 +21,14 @@ class PolicyFile:
         self._path, self._catalogue = path, catalogue
         self._stamp = self._look()
         self._data: bytes | None = read_file(path)
-        self.current = load(self._data, path, catalogue)
+        self.current = self._load(self._data)
         self.secret_variables = variables_in(self._data.decode(errors="replace"))
+
+    def _load(self, data: bytes) -> Policy:
+        policy = load(data, self._path, self._catalogue)
+        for warning in policy.warnings:
+            log.warning("%s:%d: %s", self._path, warning.line, warning.message)
+        return policy
 
     def _look(self) -> tuple[int, ...]:
         # Polling follows symlinks, so it sees a ConfigMap's swap, and it works on every kind of mount.
@@ -58,6 +65,6 @@ class PolicyFile:
         before, self._data = self._data, None
         data = read_file(self._path)
         if data != before:
-            self.current = load(data, self._path, self._catalogue)
+            self.current = self._load(data)
         self._data = data
         return data != before

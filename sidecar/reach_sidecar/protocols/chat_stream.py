@@ -23,7 +23,7 @@ class _Choice:
         call = self._by_index.get(index) if isinstance(index, int) else self.calls[-1] if self.calls else None
         named = mapping(piece.get("function") or piece.get("custom")).get("name")
         # Some servers put every call at index 0, and one changes the id in mid-call: a new call has a name too.
-        if call is None or (named and call_id and call.get("id") not in (None, "", call_id)):
+        if call is None or (named and _opens_another(call, call_id, mapping(piece.get("function")))):
             self.calls.append(call := {})
             if isinstance(index, int):
                 self._by_index[index] = call
@@ -48,6 +48,16 @@ class _Choice:
         if self.legacy:
             message["function_call"] = _whole(self.legacy)
         return message
+
+
+def _opens_another(call: Json, call_id: Any, function: Json) -> bool:
+    """For a piece that has a name. With no id to go by, it does if the call before it is whole."""
+    if call_id and call.get("id"):
+        return bool(call_id != call["id"])
+    so_far = _whole(mapping(call.get("function")))
+    text = string(so_far.get("arguments"))
+    is_whole = text.rstrip().endswith("}") and (text == "{}" or bool(dialect.as_object(text)))
+    return is_whole and bool(function.get("arguments") or function.get("name") != so_far.get("name"))
 
 
 def _extend(function: Json, piece: Json) -> None:
@@ -101,7 +111,8 @@ class ChatStream(dialect.Stream):
         hold = False
         for piece in objects(value.get("choices")):
             index = count(piece.get("index"))
-            choice = self._choices.get(index) or self._choices.setdefault(index, _Choice())
+            if (choice := self._choices.get(index)) is None:
+                choice, self.finished = self._choices.setdefault(index, _Choice()), False
             delta = mapping(piece.get("delta"))
             choice.deltas.append(delta)
             if filled(delta.get("function_call")):

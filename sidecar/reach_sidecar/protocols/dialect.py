@@ -17,6 +17,8 @@ T = TypeVar("T")
 Json = dict[str, Any]
 # An entry of a request's history: the agent's own bytes, or a value of ours.
 Item = Raw | Json
+# Each token comes in an event of a few hundred bytes, so this is room for some 500,000 of them.
+STREAM_BYTES = 128 * limits.MIB
 NOTHING = Raw(b"")
 
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -205,17 +207,14 @@ class Stream(ABC):
         """Absorb an event, and return what the agent gets now."""
         data = sse.data_of(event)
         value = None if data is None else sse.json_of(data)
-        if value is not None:
+        if data is not None or self.held:
             self._size += len(event)
-            hold = self._absorb(value)
-        else:
-            hold = False
+            if self._size > STREAM_BYTES:
+                raise TooLarge("the streamed reply", STREAM_BYTES)
+        if value is None:
             self.ended |= data is not None and data.startswith(b"[DONE]")
-        if hold or self.held:
-            if self._size > 4 * limits.BODY_BYTES:
-                raise TooLarge("the streamed reply", 4 * limits.BODY_BYTES)
+        if (value is not None and self._absorb(value)) or self.held:
             self.held.append((event, value))
-            self._size += len(event) if value is None else 0
             return b""
         return self._forward(event, value)
 
@@ -361,3 +360,17 @@ def spec_of(entry: Json, schema_key: str = "parameters") -> ToolSpec:
 
 def function_entry(spec: ToolSpec) -> Json:
     return {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
+
+
+def adopt_arguments(items: Sequence[Item], calls: Sequence[Proposal]) -> None:
+    """Give the last call with each of these ids, wherever a dialect keeps it in these items, the same arguments."""
+    holders = {
+        string(part.get("call_id") or part.get("id")): mapping(part.get("function") or part)
+        for item in objects(items)
+        for part in (item, *objects(item.get("tool_calls")), *objects(item.get("content")))
+    }
+    for call in calls:
+        holder = holders.get(call.id, {}) if call.id else {}
+        key = "arguments" if "arguments" in holder else "input"
+        if key in holder and (new := as_object(call.arguments)) and new != as_object(argument_text(holder[key])):
+            holder[key] = call.arguments if isinstance(holder[key], str) else new

@@ -3,8 +3,8 @@
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
-from email.parser import BytesParser
-from email.policy import HTTP
+from email.message import Message
+from email.parser import HeaderParser
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote_plus, urlencode
 
@@ -24,20 +24,35 @@ def read_form(text: str, charset: str = "utf-8") -> dict[str, Any]:
     return _nest(pairs)
 
 
+def _fields(head: bytes) -> Message:
+    return HeaderParser().parsestr(head.decode(errors="replace"))
+
+
 def read_multipart(content_type: str, body: bytes) -> dict[str, Any]:
     """A file stands as its name, size and hash."""
-    head = b"Content-Type: %b\r\n\r\n" % content_type.encode(errors="surrogateescape")
-    if len(re.findall(rb"(?im)^content-disposition", body)) > MAX_FIELDS:
+    boundary = _fields(b"Content-Type: " + content_type.encode(errors="surrogateescape")).get_boundary("")
+    # The email package would read a large upload line by line, for seconds.
+    _, *parts = (b"\r\n" + body).split(b"\r\n--" + boundary.encode(errors="surrogateescape"), MAX_FIELDS + 1)
+    if len(parts) > MAX_FIELDS:
         raise Unreadable(f"it has more than {MAX_FIELDS} fields")
-    message = BytesParser(policy=HTTP).parsebytes(head + body)
-    if message.defects or not message.is_multipart():
+    if not (boundary and parts and parts.pop().startswith(b"--")):
         raise Unreadable("it is not valid multipart data")
     pairs: list[tuple[str, Any]] = []
-    for part in message.iter_parts():
-        name, data = part.get_param("name", header="Content-Disposition"), part.get_payload(decode=True)
-        if not isinstance(name, str) or not isinstance(data, bytes):
-            raise Unreadable("a multipart field has no plain name, or has parts of its own")
-        if (filename := part.get_filename()) is None:
+    for part in parts:
+        head, gap, data = part.partition(b"\r\n\r\n")
+        if (
+            not gap
+            or not head.startswith(b"\r\n")
+            or len(head) > 4096
+            or b"\n--" + boundary.encode(errors="replace") in data
+        ):
+            raise Unreadable("it is not valid multipart data")
+        fields = _fields(head[2:])
+        name = fields.get_param("name", header="Content-Disposition")
+        encoded = fields.get("Content-Transfer-Encoding", "binary").lower() not in ("binary", "8bit", "7bit")
+        if not isinstance(name, str) or encoded or fields.get_content_maintype() == "multipart":
+            raise Unreadable("a multipart field has no plain name, is encoded, or has parts of its own")
+        if (filename := fields.get_filename()) is None:
             pairs.append((name, data.decode(errors="surrogateescape")))
         else:
             pairs.append((name, {"filename": filename, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}))

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 from urllib.parse import quote
@@ -15,6 +15,8 @@ from reach_sidecar.protocols import encodings, forms
 from reach_sidecar.protocols.urls import Endpoint
 
 _OVERRIDES = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
+_OTHER_KIND = "its body is neither JSON nor a form"
+_NOT_TEXT = "its body is not text in the charset that it names"
 _BODILESS = ("GET", "HEAD", "DELETE")
 _UTF8 = "utf-8-sig"
 
@@ -79,7 +81,7 @@ class Parts:
         try:
             text = body.decode(charset)
         except (LookupError, ValueError):
-            raise Unreadable("its body is not text in the charset that it names") from None
+            raise Unreadable(_NOT_TEXT if "json" not in kind else "its JSON does not fit its charset") from None
         is_form = kind == "application/x-www-form-urlencoded"
         # Many servers read JSON whatever the label says, and curl labels JSON as a form.
         if "json" in kind or text.lstrip()[:1] in ("{", "["):
@@ -89,7 +91,12 @@ class Parts:
         elif is_form:
             self.body, self.form, self._text = forms.read_form(text, charset.removesuffix("-sig")), True, text
         else:
-            raise Unreadable("its body is neither JSON nor a form")
+            raise Unreadable(_OTHER_KIND)
+
+    def take_body_as_text(self) -> None:
+        """For a tool whose parameter `body` says that it takes something other than JSON or a form."""
+        if self._opaque and self.flaw and self.flaw.endswith((_OTHER_KIND, _NOT_TEXT)):
+            self.body, self.flaw, self._charset = self._opaque.decode(errors="replace"), None, ""
 
     def whole(self) -> dict[str, Any]:
         """Everything that the URL and body say, in one form however it was spelled."""
@@ -126,11 +133,18 @@ class Parts:
                 textual |= {name} if self.form or place.steps[0] != "body" else set()
         return found, frozenset(textual)
 
-    def rewritten(self, endpoint: Endpoint, base: str, links: Links, arguments: Mapping[str, Any]) -> Request:
-        """The request with these arguments, each put where its old value was."""
+    def rewritten(
+        self,
+        endpoint: Endpoint,
+        base: str,
+        links: Links,
+        arguments: Mapping[str, Any],
+        only: Iterable[str] | None = None,
+    ) -> Request:
+        """The request with these arguments, or `only` some of them, each put where its old value was."""
         request, old = self.request, self.arguments(links)[0]
         before = places = self.variables()
-        for name in {*old, *arguments}:
+        for name in {*old, *arguments} if only is None else only:
             new = arguments.get(name, MISSING)
             if name in old and jsontext.dumps(old[name]) == (b"" if new is MISSING else jsontext.dumps(new)):
                 continue

@@ -1,5 +1,6 @@
 """Which dialect a path speaks."""
 
+import re
 from typing import NamedTuple
 
 from reach_sidecar.protocols.anthropic import AnthropicRequest
@@ -22,6 +23,13 @@ RESPONSES = Dialect(ResponsesRequest, ResponsesStream)
 ANTHROPIC = Dialect(AnthropicRequest, AnthropicStream)
 
 
+# Gemini, Bedrock, Ollama and Cohere in their own words; the Assistants API; replies that are fetched later.
+_OTHER_DIALECTS = re.compile(
+    r"(?i)(generateContent|/converse(-stream)?|/invoke(-with-response-stream)?|/(api|v\d)/chat|/runs|/submit_tool_outputs)$"
+)
+_FETCHED_REPLIES = re.compile(r"(?i)/(responses/[^/]+|threads/.*/runs/[^/]+|batches/[^/]+/results)$")
+
+
 def dialect_of(readings: list[Segments]) -> Dialect | None:
     """By how the path ends: providers put deployments, projects and versions in front."""
     for segments in readings:
@@ -37,3 +45,9 @@ def dialect_of(readings: list[Segments]) -> Dialect | None:
             case ["anthropic", "models", model] if model.endswith("rawpredict") and "count-tokens" not in model:
                 return ANTHROPIC
     return None
+
+
+def hides_calls(method: str, readings: list[Segments]) -> bool:
+    """Whether the answer may hold a model's calls, in a shape or at a moment that we cannot judge."""
+    pattern = _FETCHED_REPLIES if method == "GET" else _OTHER_DIALECTS
+    return any(pattern.search("/" + "/".join(segments)) for segments in readings)

@@ -70,8 +70,11 @@ class ResponsesRequest(dialect.ModelRequest):
         self.tools = self._toolset(request.tools)
         self.has_unlisted_tools = self.tools.partial or bool(self.chained_to or request.prompt)
         self.messages = [Message("user", request.input, 0, 1)] if isinstance(request.input, str) else []
+        self._texts: dict[int, list[str]] = {}
         for at, item in enumerate(request.input if isinstance(request.input, list) else ()):
             self._add(at, item)
+        for index, texts in self._texts.items():
+            self.messages[index].content = "".join(texts)
 
     def _add(self, at: int, item: _Item) -> None:
         messages = self.messages
@@ -89,7 +92,7 @@ class ResponsesRequest(dialect.ModelRequest):
                 arguments = argument_text(item.input if freeform else item.arguments)
                 reply.calls.append(Proposal(string(item.call_id), string(item.name), arguments, freeform))
             elif item.role:
-                reply.content = reply.text + Message("assistant", item.content).text
+                self._texts.setdefault(len(messages) - 1, []).append(Message("assistant", item.content).text)
         elif item.type in ("function_call_output", "custom_tool_call_output"):
             messages.append(Message("tool", item.output, at, at + 1, call_id=string(item.call_id)))
         elif item.role:

@@ -59,7 +59,7 @@ def json_of(data: bytes) -> dict[str, Any] | None:
     try:
         value = jsontext.loads(data)
     except Unreadable:
-        if data.lstrip()[:1] == b"{" and data.rstrip()[-1:] == b"}":
+        if data.lstrip()[:1] == b"{" and data.rstrip()[-1:] == b"}" and b'"' in data:
             # A client that forgives bad bytes or deep nesting could still find a call in it.
             raise Unreadable("an event of the stream is not valid JSON") from None
         return None

@@ -16,6 +16,7 @@ log = logging.getLogger("reach")
 # The version of everything stored. Raise it, with a migration, when a stored shape changes incompatibly.
 FORMAT = 1
 TIMEOUT_SECONDS = 3.0
+PEEK_SECONDS = 1.0
 PROBE_SECONDS = 0.5
 MAX_WAITING = 10_000
 BATCH = 256
@@ -121,7 +122,12 @@ class Store(ABC):
 
     async def peek(self, keys: Sequence[str], kind: type[T]) -> list[T | None]:
         """Read what is committed, without waiting behind transactions."""
-        return [None if data is None else decode(data, kind) for data in await self._peek(keys)]
+        try:
+            async with asyncio.timeout(PEEK_SECONDS):
+                found = await self._peek(keys)
+        except (StoreError, TimeoutError) as error:
+            raise StoreError(self._went_down(error)) from None
+        return [None if data is None else decode(data, kind) for data in found]
 
     async def scan(self, prefix: str, kind: type[T], limit: int = 1000) -> list[T]:
         """Values whose keys begin with `prefix`, in no order. For operators' lists, not for traffic."""
@@ -134,15 +140,11 @@ class Store(ABC):
                 async with asyncio.timeout(TIMEOUT_SECONDS):
                     await self._commit(jobs)
             except Exception as error:
-                cause = str(error) or "it did not answer in time"
-                if self.up:
-                    log.error("the store is unavailable (%s): declared writes and confirmations are refused", cause)
+                cause = self._went_down(error)
                 # Those behind would only wait for the same failure.
-                jobs, self._queue, self.up = jobs + self._queue, [], False
+                jobs, self._queue = jobs + self._queue, []
                 for job in jobs:
                     _fail(job.future, StoreError(cause))
-                # Those who can do without the store stop asking while it is down, so we find out when it is back.
-                self._probe = self._probe or asyncio.get_running_loop().call_later(PROBE_SECONDS, self._ping)
                 continue
             if not self.up:
                 self.up = True
@@ -153,6 +155,15 @@ class Store(ABC):
                 elif not job.future.done():
                     job.future.set_result(job.value)
         self._worker = None
+
+    def _went_down(self, error: Exception) -> str:
+        cause = str(error) or "it did not answer in time"
+        if self.up:
+            log.error("the store is unavailable (%s): declared writes and confirmations are refused", cause)
+        self.up = False
+        # Those who can do without the store stop asking while it is down, so we find out when it is back.
+        self._probe = self._probe or asyncio.get_running_loop().call_later(PROBE_SECONDS, self._ping)
+        return cause
 
     def _ping(self) -> None:
         self._probe = None

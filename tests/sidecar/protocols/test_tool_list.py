@@ -61,7 +61,9 @@ def test_a_dropped_tool_hands_its_cache_mark_to_the_one_before():
 def test_a_tool_inside_a_namespace_is_edited_by_its_full_name():
     tools = [{"type": "namespace", "name": "shop", "tools": wire.tools("responses")}]
     body = edited("responses", DropTools(("shop.get",)), DescribeTool("shop.now", "The time."), tools=tools)
-    assert list(read("responses", body).tools.values()) == [ToolSpec("shop.now", "The time.", wire.SCHEMAS["now"])]
+    assert list(read("responses", body).tools.values()) == [
+        ToolSpec("shop.now", "The time.", wire.SCHEMAS["now"], "shop")
+    ]
 
 
 def test_the_older_functions_list_is_edited_in_its_own_shape():
