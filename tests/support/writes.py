@@ -266,8 +266,14 @@ class Bench:
         return write
 
     def told(self):
-        """The results in the scripted model's last prompt."""
-        return [message.text for message in self.model.seen[-1].messages if message.role == "tool"]
+        """The results in the scripted model's last prompt. For Anthropic, a note is a block that follows them."""
+        results = []
+        for message in self.model.seen[-1].messages:
+            if message.role == "tool":
+                results.append(message.text)
+            elif message.text.lstrip().startswith(NOTE):
+                results[-1] += message.text
+        return results
 
 
 @contextmanager
