@@ -1,9 +1,11 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 
 from reach_sidecar import demo
+from reach_sidecar.demo import drill
 from reach_sidecar.demo.scenes import SCENES
 
 
@@ -18,6 +20,7 @@ def test_every_scene_comes_out_as_claimed_and_fits_80_columns(tmp_path):
 
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     assert all(scene.title in done.stdout for scene in SCENES)
+    assert drill.TITLE in done.stdout
     assert "The model is scripted" in done.stdout
     assert max(map(len, done.stdout.splitlines())) <= 80
     assert "…" not in done.stdout
@@ -28,6 +31,10 @@ def test_the_demo_fails_when_the_sidecar_does_not_do_what_a_scene_claims(monkeyp
     scene = SCENES[0]
     unguarded = replace(scene, tools={scene.opening.tool: {"plugins": {"validate": False}}})
     monkeypatch.setattr(demo, "SCENES", [unguarded])
+    flooded = drill.Tally(Counter(dict.fromkeys(drill.SUBJECTS, 4)), {}, 0, set())
+    monkeypatch.setattr(drill, "compare", lambda: (flooded, flooded))
 
     assert demo.run() == 1
-    assert "DID NOT HAPPEN" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert shown.count("DID NOT HAPPEN") == 2
+    assert "Not as claimed: scene 1, 2." in shown

@@ -2,7 +2,7 @@
 
 from rich.console import Console
 
-from reach_sidecar.demo import report
+from reach_sidecar.demo import drill, report
 from reach_sidecar.demo.scenes import SCENES
 from reach_sidecar.demo.stage import perform
 
@@ -18,5 +18,12 @@ def run() -> int:
         console.print(report.comparison(number, scene, before, after))
         if not (scene.before.holds(before) and scene.after.holds(after)):
             failed.append(number)
-    console.print(report.closing(len(SCENES), failed))
+    last = len(SCENES) + 1
+    console.print(report.drill_heading(last))
+    with console.status("Running both at once, in real time: about 15 s"):
+        alone, guarded = drill.compare()
+    console.print(report.drill_counts(alone, guarded))
+    if not (alone.is_flooded and guarded.is_exact):
+        failed.append(last)
+    console.print(report.closing(last, failed))
     return 1 if failed else 0

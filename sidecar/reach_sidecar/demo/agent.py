@@ -9,7 +9,7 @@ from urllib.parse import quote
 from reach_sidecar.demo.shop import TOOLS
 
 MAX_ROUNDS = 8
-ATTEMPTS = 3
+ATTEMPTS = 2
 
 # Everything is on loopback, so a proxy set in the shell must not get the requests.
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))

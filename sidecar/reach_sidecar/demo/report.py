@@ -10,7 +10,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from reach_sidecar.demo.stage import Claim, Outcome, Scene
+from reach_sidecar.demo import drill
+from reach_sidecar.demo.stage import Outcome, Scene
 
 
 def opening() -> RenderableType:
@@ -22,18 +23,36 @@ def opening() -> RenderableType:
 
 
 def comparison(number: int, scene: Scene, before: Outcome, after: Outcome) -> RenderableType:
-    table = Table(box=box.ROUNDED, border_style="dim", expand=True, show_lines=True)
-    table.add_column(style="dim", width=5)
-    table.add_column("Without the sidecar", ratio=1, overflow="fold")
-    table.add_column("With the sidecar", ratio=1, overflow="fold")
+    table = _two_columns(label_width=5, show_lines=True)
     for label, describe in _ROWS.items():
         table.add_row(label, *(Text("\n").join(describe(run) or [Text("nothing", "dim")]) for run in (before, after)))
-    table.add_row("", _verdict(scene.before, before, "red"), _verdict(scene.after, after, "green"))
+    table.add_row(
+        "",
+        _verdict(scene.before.text, scene.before.holds(before), "red"),
+        _verdict(scene.after.text, scene.after.holds(after), "green"),
+    )
     heading = [Text(f"{number}. {scene.title}", "bold cyan")]
     if not scene.watch_model:
         heading.append(Text("Here the sidecar sees only the shop's traffic, not the model's.", "dim"))
     heading += [Text.assemble(("User: ", "dim"), step) for step in scene.steps if isinstance(step, str)]
     return Group(*heading, table, "")
+
+
+def drill_heading(number: int) -> RenderableType:
+    return Group(Text(f"{number}. {drill.TITLE}", "bold cyan"), Text(drill.STORY, "dim"))
+
+
+def drill_counts(before: drill.Tally, after: drill.Tally) -> RenderableType:
+    table = _two_columns(label_width=22, show_lines=False)
+    for label, count in _COUNTS.items():
+        table.add_row(label, str(count(before)), str(count(after)))
+    table.add_section()
+    table.add_row(
+        "",
+        _verdict("Every retry is a ticket.", before.is_flooded, "red"),
+        _verdict("One ticket each.", after.is_exact, "green"),
+    )
+    return Group(table, "")
 
 
 def closing(scenes: int, failed: list[int]) -> RenderableType:
@@ -44,6 +63,14 @@ def closing(scenes: int, failed: list[int]) -> RenderableType:
         "Try it on your own agent: ",
         ("reach exec -- python agent.py", "bold"),
     )
+
+
+def _two_columns(label_width: int, show_lines: bool) -> Table:
+    table = Table(box=box.ROUNDED, border_style="dim", expand=True, show_lines=show_lines)
+    table.add_column(style="dim", width=label_width)
+    table.add_column("Without the sidecar", ratio=1, overflow="fold")
+    table.add_column("With the sidecar", ratio=1, overflow="fold")
+    return table
 
 
 def _fields(values: Mapping[str, Any] | str) -> str:
@@ -86,8 +113,16 @@ _ROWS: dict[str, Callable[[Outcome], list[Text]]] = {
     "Audit": _audited,
 }
 
+_COUNTS: dict[str, Callable[[drill.Tally], int]] = {
+    "Calls by the model": lambda run: run.model_calls,
+    "Tickets opened": lambda run: run.tickets.total(),
+    "Duplicates": lambda run: run.duplicates,
+    "Lost": lambda run: run.lost,
+    "Users told it worked": lambda run: run.confirmed,
+}
 
-def _verdict(claim: Claim, run: Outcome, colour: str) -> Text:
-    if claim.holds(run):
-        return Text(claim.text, f"bold {colour}")
-    return Text(f"DID NOT HAPPEN: {claim.text}", "bold white on red")
+
+def _verdict(claim: str, holds: bool, colour: str) -> Text:
+    if holds:
+        return Text(claim, f"bold {colour}")
+    return Text(f"DID NOT HAPPEN: {claim}", "bold white on red")

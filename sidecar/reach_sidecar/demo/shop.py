@@ -1,5 +1,6 @@
 """A toy shop API. Like many an internal service, it trusts what it is sent."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from aiohttp import web
 from reach_sidecar.testing.server import Received, Server
 
 ORDER_ID = "20260042"
+TICKET_SECONDS = 3
 _ORDER_ID_SCHEMA = {"type": "string", "pattern": "^[0-9]{8}$"}
 
 Answer = tuple[int, dict[str, Any]]
@@ -60,6 +62,14 @@ async def place_order(item: str, quantity: int, shipping: str) -> Answer:
 async def refund(order_id: str, amount: float) -> Answer:
     """Pay money back to the customer."""
     return 201, {"order_id": order_id, "refunded": amount}
+
+
+@tool("POST", "/tickets", subject={"type": "string"})
+async def open_ticket(subject: str) -> Answer:
+    """Open a support ticket."""
+    # The service is having an incident. It still finishes what it began, whether or not anyone is waiting.
+    await asyncio.sleep(TICKET_SECONDS)
+    return 201, {"opened": subject}
 
 
 @dataclass

@@ -60,7 +60,7 @@ def perform(scene: Scene, *, guarded: bool) -> Outcome:
     outcome = Outcome()
 
     def script(seen: Seen) -> Reply:
-        reply = scene.react(_result(seen.last.text)) if seen.last.role == "tool" else scene.opening
+        reply = scene.react(read_result(seen.last.text)) if seen.last.role == "tool" else scene.opening
         outcome.asked += [part for part in (reply if isinstance(reply, Sequence) else [reply]) if isinstance(part, Use)]
         return reply
 
@@ -68,7 +68,7 @@ def perform(scene: Scene, *, guarded: bool) -> Outcome:
         model, shop = stack.enter_context(ScriptedModel(script, strict=True)), stack.enter_context(Shop())
         model_url, shop_url, sidecar = model.url, shop.url, None
         if guarded:
-            sidecar = stack.enter_context(Sidecar(_policy(scene, model.url, shop.url)))
+            sidecar = stack.enter_context(Sidecar(policy(scene.tools, model.url, shop.url)))
             model_url, shop_url = f"{sidecar.url}/model" if scene.watch_model else model.url, f"{sidecar.url}/shop"
         agent = Agent(model_url, shop_url, scene.patience)
         for step in scene.steps:
@@ -83,14 +83,15 @@ def perform(scene: Scene, *, guarded: bool) -> Outcome:
     return outcome
 
 
-def _result(text: str) -> dict[str, Any]:
+def read_result(text: str) -> dict[str, Any]:
+    """The JSON with which a result begins. A note from the sidecar may follow it."""
     try:
-        return dict(json.loads(text))
+        return dict(json.JSONDecoder().raw_decode(text)[0])
     except ValueError:
         return {"error": text}
 
 
-def _policy(scene: Scene, model_url: str, shop_url: str) -> dict[str, Any]:
+def policy(changes: Mapping[str, Mapping[str, Any]], model_url: str, shop_url: str) -> dict[str, Any]:
     routes = [
         {"name": "model", "kind": "llm", "upstream": model_url},
         {"name": "shop", "kind": "http", "upstream": shop_url},
@@ -101,7 +102,7 @@ def _policy(scene: Scene, model_url: str, shop_url: str) -> dict[str, Any]:
             "http": f"{tool.method} {tool.path}",
             "effect": "read" if tool.method == "GET" else "write",
             "parameters": tool.parameters,
-            **scene.tools.get(name, {}),
+            **changes.get(name, {}),
         }
         for name, tool in TOOLS.items()
     }
