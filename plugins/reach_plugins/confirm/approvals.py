@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from reach_plugins.confirm.triggers import Approver, Rules, summary
+from reach_plugins.confirm.triggers import Approver, Rules, as_it_came, summary
 from reach_sidecar.api import Call, Caller, Event, Rows, jsontext
 
 State = Literal["pending", "approved", "denied", "released", "spent"]
@@ -97,7 +97,7 @@ def session_key(session: str) -> str:
 
 def exact_key(call: Call) -> str:
     """One tool, exact arguments, one session and one actor."""
-    said = (call.whole, call.text) if call.flaw else call.arguments
+    said = (call.flaw, as_it_came(call)) if call.flaw else call.arguments
     return "asked:" + jsontext.digest(call.name, said, call.caller.session, call.caller.actor)
 
 

@@ -71,7 +71,10 @@ def _signed(webhook: Webhook, message_id: str, body: bytes, now: int) -> Request
     secret, url = webhook.secret.reveal().text, webhook.url.reveal().text
     if not url.startswith(("https://", "http://")):
         raise SecretError("the webhook's url must be an https or http URL")
-    key = base64.b64decode(secret[6:] + "==") if secret.startswith("whsec_") else secret.encode()
+    try:
+        key = base64.b64decode(secret[6:] + "==") if secret.startswith("whsec_") else secret.encode()
+    except ValueError:
+        raise SecretError("a webhook secret that begins with whsec_ must be base64") from None
     signature = base64.b64encode(hmac.digest(key, f"{message_id}.{now}.".encode() + body, hashlib.sha256)).decode()
     headers = {"webhook-id": message_id, "webhook-timestamp": str(now), "webhook-signature": f"v1,{signature}"}
     return Request.to("POST", url, headers | {"Content-Type": "application/json"}, body)

@@ -79,10 +79,17 @@ def _typed(text: Any) -> Any:
     return {"true": True, "false": False}.get(text.lower(), text) if isinstance(text, str) else text
 
 
+def as_it_came(call: Call) -> Any:
+    """All that a call says, for when its arguments are in doubt. No two HTTP requests give the same."""
+    if call.route.kind == "http" and call.request and isinstance(body := call.request.body, bytes):
+        return [call.request.target, body.decode(errors="surrogateescape")]
+    return call.whole or call.text
+
+
 def summary(call: Call) -> str:
     """The call on one line. A model wrote its values, so nothing in them may hide, reorder or fake the rest."""
     if call.flaw:
-        shown = f"{_plain(jsontext.dumps(call.whole or call.text).decode())}; {call.flaw}"
+        shown = f"{_plain(jsontext.dumps(as_it_came(call)).decode())}; {call.flaw}"
     elif isinstance(call.arguments, dict):
         # Short values first and long ones cut, so that one long text cannot push an amount out of view.
         room = max(60, SUMMARY_CHARS // max(1, len(call.arguments)))
