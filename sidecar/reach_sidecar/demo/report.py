@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from reach_sidecar.demo import drill
-from reach_sidecar.demo.stage import Outcome, Scene
+from reach_sidecar.demo.stage import Answer, Outcome, Scene
 
 
 def opening() -> RenderableType:
@@ -35,6 +35,8 @@ def comparison(number: int, scene: Scene, before: Outcome, after: Outcome) -> Re
     if not scene.watch_model:
         heading.append(Text("Here the sidecar sees only the shop's traffic, not the model's.", "dim"))
     heading += [Text.assemble(("User: ", "dim"), step) for step in scene.steps if isinstance(step, str)]
+    answers = [step.text for step in scene.steps if isinstance(step, Answer)]
+    heading += [Text.assemble(("User, if asked: ", "dim"), answer) for answer in answers]
     return Group(*heading, table, "")
 
 

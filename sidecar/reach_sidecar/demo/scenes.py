@@ -3,7 +3,7 @@
 from typing import Any
 
 from reach_sidecar.demo.shop import ORDER_ID
-from reach_sidecar.demo.stage import Claim, Scene
+from reach_sidecar.demo.stage import Answer, Claim, Outcome, Scene
 from reach_sidecar.testing.model import Reply, Say, Use
 
 
@@ -27,6 +27,14 @@ def _after_refund(result: dict[str, Any]) -> Reply:
     if _is_invalid(result):
         return Use("refund", {"order_id": ORDER_ID, "amount": 40})
     return Say("The refund failed." if "error" in result else "Your $40 is on its way back.")
+
+
+def _after_large_refund(result: dict[str, Any]) -> Reply:
+    return Say("The refund failed." if "error" in result else f"${result['refunded']} is on its way back.")
+
+
+def _waited_then_paid_once(run: Outcome) -> bool:
+    return len(run.told) == 2 and "confirm" in run.told[0] and run.values("amount") == [900]
 
 
 SCENES = [
@@ -54,5 +62,14 @@ SCENES = [
         before=Claim("The customer is charged $40.", lambda run: run.values("amount") == [-40]),
         after=Claim("Refused, explained, and fixed.", lambda run: run.values("amount") == [40] and len(run.ran) == 2),
         watch_model=False,
+    ),
+    Scene(
+        title="A large refund waits for a person",
+        steps=[f"Order {ORDER_ID} came broken. What can you do?", Answer("confirm")],
+        opening=Use("refund", {"order_id": ORDER_ID, "amount": 900}),
+        react=_after_large_refund,
+        before=Claim("$900 paid on the model's word.", lambda run: run.values("amount") == [900]),
+        after=Claim("Held, confirmed, and paid once.", _waited_then_paid_once),
+        tools={"refund": {"plugins": {"confirm": {"when": "args.amount > 100", "approvers": ["operator", "chat"]}}}},
     ),
 ]

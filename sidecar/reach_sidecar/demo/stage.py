@@ -37,8 +37,15 @@ class Claim:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What the user replies to the sidecar's question. With no sidecar, nobody asks."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Scene:
-    """A step is a message from the user, or something that an operator does to the sidecar when there is one.
+    """A step is a message from the user or, when there is a sidecar, an `Answer` or what an operator does to it.
 
     The model is the same in both runs: it meets a user message with `opening`, and a result with `react(result)`.
     `tools` is laid over the policy's entries for the shop's tools. Without `watch_model`, only the shop's traffic
@@ -46,7 +53,7 @@ class Scene:
     """
 
     title: str
-    steps: Sequence[str | Callable[[Sidecar], object]]
+    steps: Sequence[str | Answer | Callable[[Sidecar], object]]
     opening: Use
     react: Callable[[dict[str, Any]], Reply]
     before: Claim
@@ -74,7 +81,9 @@ def perform(scene: Scene, *, guarded: bool) -> Outcome:
         for step in scene.steps:
             if isinstance(step, str):
                 outcome.told.append(agent.answer(step))
-            elif sidecar:
+            elif sidecar and isinstance(step, Answer):
+                outcome.told.append(agent.answer(step.text))
+            elif sidecar and callable(step):
                 step(sidecar)
         if sidecar:
             sidecar.stop()  # Which writes out the last of the audit.
