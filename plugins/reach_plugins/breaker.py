@@ -124,15 +124,33 @@ class Breaker:
         try:
             result = await send(call)
             # Our own refusals say nothing about the service, and a business error says that it is well.
-            if not (result.refusal and result.plugin) and (testing or circuit.state == "closed"):
-                if result.retryable if testing else circuit.count(result.retryable, settings):
-                    self._change(key, circuit, now() + settings.open_for, settings, services)
-                elif testing:
-                    self._change(key, circuit, None, settings, services)
+            if result.later and call.timeout and not testing:
+                services.spawn(self._count_late(key, result.later, call.timeout, settings, services))
+            elif testing and not (result.refusal and result.plugin):
+                self._change(key, circuit, now() + settings.open_for if result.retryable else None, settings, services)
+            elif not (result.refusal and result.plugin):
+                self._count(key, result.retryable, settings, services)
             return result
         finally:
             if testing:
                 circuit.move("no word")
+
+    def _count(self, key: tuple[str, str], failed: bool, settings: BreakerSettings, services: Services) -> None:
+        circuit = self._circuits[key]
+        if circuit.state == "closed" and circuit.count(failed, settings):
+            self._change(key, circuit, services.clock.monotonic() + settings.open_for, settings, services)
+
+    async def _count_late(
+        self,
+        key: tuple[str, str],
+        later: asyncio.Future[Result],
+        patience: float,
+        settings: BreakerSettings,
+        services: Services,
+    ) -> None:
+        """A service that is slow but commits is still doing the work, and to cut it off would lose writes."""
+        await asyncio.wait([later], timeout=patience)
+        self._count(key, not later.done() or later.cancelled() or later.result().retryable, settings, services)
 
     def _change(
         self,

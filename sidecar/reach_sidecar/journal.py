@@ -4,10 +4,11 @@ import asyncio
 import logging
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from reach_sidecar import limits
+from reach_sidecar.worker import Worker
 
 log = logging.getLogger("reach")
 GATHER_SECONDS = 0.1
@@ -21,7 +22,7 @@ class FileJournal:
     def __init__(self, path: Path | None) -> None:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         self._fd = os.open(path, flags, 0o600) if path else os.dup(sys.stdout.fileno())
-        self._thread = ThreadPoolExecutor(1, "journal")
+        self._thread = Worker("journal")
         self._loop = asyncio.get_running_loop()
         self._lines: list[bytes] = []
         self._size = 0
@@ -58,20 +59,18 @@ class FileJournal:
     def _flush(self) -> None:
         if not self._busy and self._lines:
             self._busy = True
-            self._thread.submit(self._write_out, self._lines, self._waiting)
+            written = self._thread.run(self._write_out, self._lines)
+            written.add_done_callback(partial(self._written, len(self._lines), self._waiting))
             self._lines, self._waiting, self._size = [], [], 0
 
-    def _write_out(self, lines: list[bytes], waiting: list[asyncio.Future[bool]]) -> None:
+    def _write_out(self, lines: list[bytes]) -> None:
         # A failed write may have left half a line, which must not spoil the next one.
-        data, error = memoryview(b"\n" * self._failing + b"".join(lines)), None
-        try:
-            while data:
-                data = data[os.write(self._fd, data) :]
-        except OSError as caught:
-            error = caught
-        self._loop.call_soon_threadsafe(self._written, len(lines), waiting, error)
+        data = memoryview(b"\n" * self._failing + b"".join(lines))
+        while data:
+            data = data[os.write(self._fd, data) :]
 
-    def _written(self, count: int, waiting: list[asyncio.Future[bool]], error: OSError | None) -> None:
+    def _written(self, count: int, waiting: list[asyncio.Future[bool]], written: asyncio.Future[None]) -> None:
+        error = written.exception()
         if error:
             self.dropped += count
             if not self._failing:
@@ -86,4 +85,4 @@ class FileJournal:
     async def close(self) -> None:
         if await self.commit(b""):
             os.close(self._fd)
-        self._thread.shutdown(wait=False)
+        self._thread.close()

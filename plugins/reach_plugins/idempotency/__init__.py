@@ -109,7 +109,7 @@ class Idempotency:
 
         def heard(delivered: bool) -> None:
             ledger.awaited.discard(write.id)
-            ledger.record(write.id, records.hear, delivered)
+            ledger.record(write.id, records.hear, delivered, soon=delivered)
 
         async def record(result: Result) -> None:
             try:

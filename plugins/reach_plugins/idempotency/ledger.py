@@ -40,7 +40,9 @@ class Ledger:
                     self._open[write_id][1].wait() if write_id in self._open else self._services.clock.sleep(seconds)
                 )
 
-    def record(self, write_id: str, change: Callable[..., None], *arguments: object) -> asyncio.Future[object]:
+    def record(
+        self, write_id: str, change: Callable[..., None], *arguments: object, soon: bool = False
+    ) -> asyncio.Future[object]:
         """Make one of the changes of `records`, now or once the store is back."""
         now = self._services.clock.now()
 
@@ -48,11 +50,11 @@ class Ledger:
             change(rows, write_id, *arguments, now)
 
         earlier, self._owed = self._owed, []
-        return self._submit([*earlier, apply], [f"write:{write_id}"])
+        return self._submit([*earlier, apply], [f"write:{write_id}"], soon)
 
-    def _submit(self, changes: list[Change], keys: list[str]) -> asyncio.Future[object]:
+    def _submit(self, changes: list[Change], keys: list[str], soon: bool = False) -> asyncio.Future[object]:
         done: asyncio.Future[object] = self._services.store.update(
-            lambda rows: [change(rows) for change in changes], keys
+            lambda rows: [change(rows) for change in changes], keys, soon=soon
         )
         done.add_done_callback(partial(self._owe_if_lost, changes))
         return done

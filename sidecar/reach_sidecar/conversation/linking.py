@@ -20,8 +20,14 @@ NOTE_SECONDS = 86400.0
 MAX_SHAPES = 64
 # How many identical calls may wait at once.
 MAX_WRITES, MAX_OTHERS = 1000, 16
+_NEVER = "no model call of this tool"
 Shape = tuple[str, ...]
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:(\.\d*[1-9])0*|\.0+)")
+
+
+# `taken`: a request is under way, or its caller never heard. `freed`: nothing was done, and it may well be tried again.
+# `refused`: nothing was done, for good. `done`: its caller has the result.
+State = Literal["new", "taken", "freed", "refused", "done"]
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -30,8 +36,9 @@ class Entry(msgspec.Struct, gc=False):
     # True if the session was made up by us, so that a request may give another name for it.
     minted: bool
     at: float
-    # `freed`: a request came and nothing was done. `taken`: it is under way, or its caller never heard. `done`.
-    state: Literal["new", "freed", "taken", "done"] = "new"
+    state: State = "new"
+    # When a request last came for it.
+    used: float = 0
 
 
 class _Rows(Protocol):
@@ -87,6 +94,8 @@ class Links:
     def __init__(self, memory: Memory, clock: Clock) -> None:
         self._memory, self._store, self._clock = memory, memory.store, clock
         self._local = _LocalRows()
+        # Where the store is ours alone, a write that no model asks for need not look there each time.
+        self._never_proposed: Lru[str, bool] = Lru(4096)
 
     def remember(self, call: Call, unsent: Iterable[str], minted: bool) -> None:
         assert call.link
@@ -111,12 +120,13 @@ class Links:
             rows.put(key, [*entries, entry], LINK_SECONDS)
 
         if call.is_write:
+            self._never_proposed.put(tool, False)
             self._store.update(add, [key, _shapes_key(tool)])
         else:
             add(self._local)
 
-    async def attach(self, call: Call) -> Callable[[bool], None] | None:
-        """Give a request its link and its caller. Returns what to call with whether anything was done."""
+    async def attach(self, call: Call) -> Callable[[State], None] | None:
+        """Give a request its link and its caller. Returns what to call with how it ended."""
         assert call.name
         tool, values, given, now = call.name, _values(call), call.caller, self._clock.now()
 
@@ -125,18 +135,21 @@ class Links:
             for shape in reversed(shapes):
                 if all(name in values for name in shape):
                     entries = rows.get(key := _key(tool, values, shape), list[Entry]) or []
-                    if entry := _choose([e for e in entries if e.at > now - LINK_SECONDS], given):
+                    if entry := _choose([e for e in entries if e.at > now - LINK_SECONDS], given, now):
                         rows.put(key, entries, LINK_SECONDS)
                         return key, entry
-            return "no model call with these values" if shapes else "no model call of this tool"
+            return "no model call with these values" if shapes else _NEVER
 
         try:
             likely = [_shapes_key(tool), _key(tool, values, tuple(sorted(values)))] if call.is_write else ()
-            found = await self._store.update(take, likely) if call.is_write else take(self._local)
+            stored = call.is_write and not self._never_proposed.get(tool)
+            found = await self._store.update(take, likely) if stored else take(self._local)
         except StoreError:
             found = "the store is unavailable"
         if isinstance(found, str):
             call.linking = f"none: {found}"
+            if found == _NEVER and not self._store.shared and self._never_proposed.get(tool) is None:
+                self._never_proposed.put(tool, True)
             return None
         key, entry = found
         call.link = link = msgspec.structs.replace(entry.link)
@@ -152,16 +165,16 @@ class Links:
                 own.roles or entry.caller.roles,
             )
 
-        def finish(anything_done: bool) -> None:
+        def finish(state: State) -> None:
             def mark(rows: _Rows) -> None:
                 entries = rows.get(key, list[Entry]) or []
                 for other in entries:
                     if other.link.id == link.id and other.state != "done":
-                        other.state = "done" if anything_done else "freed"
+                        other.state = state
                         rows.put(key, entries, LINK_SECONDS)
 
             if call.is_write:
-                self._store.update(mark, [key])
+                self._store.update(mark, [key], soon=True)
             else:
                 mark(self._local)
 
@@ -182,7 +195,7 @@ class Links:
         return {theirs: note for (theirs, _), note in zip(calls, found, strict=True) if note}
 
 
-def _choose(entries: list[Entry], given: Caller) -> Entry | None:
+def _choose(entries: list[Entry], given: Caller, now: float) -> Entry | None:
     """Pick the call that a request carries out, and mark it as taken."""
     if given.actor:
         entries = [entry for entry in entries if entry.caller.actor in (None, given.actor)]
@@ -190,15 +203,17 @@ def _choose(entries: list[Entry], given: Caller) -> Entry | None:
         entries = [e for e in entries if e.link.session == given.session] or [e for e in entries if e.minted]
     if given.trace:
         entries = [entry for entry in entries if entry.caller.trace == given.trace] or entries
-    waiting = [e for e in entries if e.state == "new"] or [e for e in entries if e.state == "freed"]
-    # A call that is waiting is doubted for others still open. A repeat could be that of any conversation here.
-    rivals = [entry for entry in entries if entry.state != "done"] if waiting else entries
-    if not rivals:
+    if not entries:
         return None
-    chosen = waiting[0] if waiting else rivals[-1]
+    if chosen := next((entry for entry in entries if entry.state == "new"), None):
+        rivals = [entry for entry in entries if entry.state not in ("done", "refused")]
+    else:
+        # A repeat, which could be that of any conversation here. It counts against the one that was here last.
+        last, rivals = max(reversed(entries), key=lambda entry: entry.used), entries
+        undone = (e for e in entries if e.link.session == last.link.session and e.state in ("freed", "refused"))
+        chosen = next(undone, last)
     if any(entry.link.session != chosen.link.session for entry in rivals):
         for entry in rivals:
             entry.link.ambiguous = True
-    if waiting:
-        chosen.state = "taken"
+    chosen.state, chosen.used = "done" if chosen.state == "done" else "taken", now
     return chosen

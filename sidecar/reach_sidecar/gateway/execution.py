@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from reach_sidecar import jsontext
-from reach_sidecar.calls import Call, Refuse
+from reach_sidecar.calls import Call, Link, Refuse
 from reach_sidecar.chain import Chain
 from reach_sidecar.events import NOBODY, Caller, new_id
 from reach_sidecar.gateway.context import Machinery, Visit
@@ -21,7 +21,7 @@ from reach_sidecar.protocols.replies import refusal_reply
 from reach_sidecar.refusals import Refusal, Wording
 from reach_sidecar.turns import NOTE
 
-REPLAYED = NOTE + "This exact call had already been carried out, so it was not run again. This is its first result."
+REPLAYED = "This exact call had already been carried out, so it was not run again. This is its first result."
 
 
 def new_call(
@@ -76,10 +76,14 @@ class Execution:
             result = await self._edited(result)
         if finish_link and call.link:
             if result.delivery == "not_sent" or result.refused:
-                finish_link(False)
+                finish_link(
+                    "refused"
+                    if result.refused and not result.retryable and result.status != 401 and result.failed
+                    else "freed"
+                )
             else:
-                call.receipt.then(lambda delivered: delivered and not result.in_doubt and finish_link(True))
-            self._parts.links.tell(call.link, self._note(result))
+                call.receipt.then(lambda delivered: delivered and not result.in_doubt and finish_link("done"))
+            self._parts.links.tell(call.link, self._note(call.link, result))
         self._report("result", result)
         if result.later:
             result.later.add_done_callback(self._report_late)
@@ -121,11 +125,15 @@ class Execution:
         edited = await self._chain.edit_result(self._call, plain)
         return result if edited is plain else edited
 
-    def _note(self, result: Result) -> str:
+    def _note(self, link: Link, result: Result) -> str:
         """Frameworks hide HTTP errors from the model, so it is told on the model's side."""
-        if result.refusal and self._call.route.kind != "mcp":
-            return NOTE + jsontext.dumps(self._wording.envelope(result.refusal, self._call.id)).decode()
-        return REPLAYED if result.code == "replayed" else ""
+        call = self._call
+        if result.refusal and call.route.kind != "mcp":
+            text = jsontext.dumps(self._wording.envelope(result.refusal, call.id)).decode()
+        elif not (text := REPLAYED if result.code == "replayed" else ""):
+            return ""
+        # On Anthropic, notes come after all of a message's results.
+        return f"{NOTE}About call {link.call_id[:200]} of {call.name}: {text}"
 
     def _report_late(self, late: asyncio.Future[Result]) -> None:
         if not late.cancelled():

@@ -16,6 +16,7 @@ log = logging.getLogger("reach")
 # The version of everything stored. Raise it, with a migration, when a stored shape changes incompatibly.
 FORMAT = 1
 TIMEOUT_SECONDS = 3.0
+SOON_SECONDS = 0.002
 PEEK_SECONDS = 1.0
 PROBE_SECONDS = 0.5
 MAX_WAITING = 10_000
@@ -101,21 +102,28 @@ class Store(ABC):
         self.up = True
 
     def update(
-        self, change: Callable[[Rows], T], keys: Sequence[str] = (), *, durable: bool = False
+        self, change: Callable[[Rows], T], keys: Sequence[str] = (), *, durable: bool = False, soon: bool = False
     ) -> asyncio.Future[T]:
         """Run `change` as a transaction, after all those asked for earlier, whether or not anyone awaits it.
 
         `change` may run in another thread and more than once, so it must touch nothing but its rows.
         `keys` are those it is likely to read, which saves round trips. `durable` also survives a power cut.
+        With `soon`, it may wait a moment for another transaction to share a commit with.
         """
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         if len(self._queue) >= MAX_WAITING:
             _fail(future, StoreError("too many transactions are waiting"))
             return future
         self._queue.append(Job(change, keys, durable, future))
-        if self._worker is None:
-            self._worker = asyncio.create_task(self._work())
+        if not soon:
+            self._start()
+        elif len(self._queue) == 1:
+            future.get_loop().call_later(SOON_SECONDS, self._start)
         return future
+
+    def _start(self) -> None:
+        if self._worker is None and self._queue:
+            self._worker = asyncio.create_task(self._work())
 
     async def get(self, key: str, kind: type[T]) -> T | None:
         return await self.update(lambda rows: rows.get(key, kind), [key])
@@ -170,6 +178,7 @@ class Store(ABC):
         self.update(lambda rows: rows.raw("ping"))
 
     async def close(self) -> None:
+        self._start()
         if self._worker:
             await self._worker
         if self._probe:

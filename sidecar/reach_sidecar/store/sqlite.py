@@ -5,14 +5,13 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from reach_sidecar.store.base import FORMAT, TIMEOUT_SECONDS, Job, Store, StoreError, Writes, run_jobs
+from reach_sidecar.worker import Worker
 
-T = TypeVar("T")
 _SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST;"
 _SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS rows (key TEXT PRIMARY KEY, value BLOB NOT NULL, expires REAL NOT NULL);
@@ -29,10 +28,8 @@ class _Connection:
 
     def __init__(self, path: Path) -> None:
         self.db = sqlite3.connect(path, TIMEOUT_SECONDS - 1, isolation_level=None, check_same_thread=False)
-        self._thread = ThreadPoolExecutor(1, "store")
-
-    def run(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+        self._worker = Worker("store")
+        self.run = self._worker.run
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         try:
@@ -46,7 +43,7 @@ class _Connection:
 
     async def close(self) -> None:
         await self.run(self.db.close)
-        self._thread.shutdown()
+        self._worker.close()
 
 
 class SqliteStore(Store):
@@ -75,7 +72,11 @@ class SqliteStore(Store):
             self._durable = durable
         query("BEGIN IMMEDIATE")
         try:
-            self._write(run_jobs(jobs, lambda key: self._writer.value(key, now)), now)
+            # Those that the jobs foresee come in one statement.
+            keys = list({key for job in jobs for key in job.keys})
+            sql = f"SELECT key, value FROM rows WHERE key IN ({','.join('?' * len(keys))}) AND expires > ?"
+            known = dict.fromkeys(keys) | dict(query(sql, *keys, now) if keys else ())
+            self._write(run_jobs(jobs, lambda key: known[key] if key in known else self._writer.value(key, now)), now)
             query("COMMIT")
         finally:
             if self._writer.db.in_transaction:
