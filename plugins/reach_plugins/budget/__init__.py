@@ -44,7 +44,7 @@ class Allowance(api.Settings, frozen=True):
 
 
 def _reached(*limits: tuple[str, float, float | None]) -> str | None:
-    return next((f"{limit:g} {what}" for what, used, limit in limits if limit is not None and used >= limit), None)
+    return next((f"{limit:.12g} {what}" for what, used, limit in limits if limit is not None and used >= limit), None)
 
 
 def _stop(reached: str) -> Refusal:
@@ -94,6 +94,8 @@ class Budget:
         if not session or call.own or (call.stage == "executing" and call.link):
             return None  # A linked call was counted when the model asked for it.
         used = await self._tally.of(session, services)
+        if call.stage == "executing" and call.tool is None and used.turns:
+            return None  # An undeclared tool is never linked, but this session's calls are counted at its model.
         if reached := _reached(("tool calls", used.calls, settings.stop_at)):
             return Refuse(_stop(reached), reasks=0)
         self._tally.add(session, Used(calls=1), services)
