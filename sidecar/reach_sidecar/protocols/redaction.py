@@ -13,13 +13,20 @@ from reach_sidecar.protocols import encodings
 from reach_sidecar.secrets import BLANK, MIN_LENGTH
 
 
+def _in_json(text: str, *, only_ascii: bool = False) -> str:
+    return json.dumps(text, ensure_ascii=only_ascii)[1:-1]
+
+
 def _spellings(secret: str) -> set[bytes]:
-    escaped, url = json.dumps(secret)[1:-1], quote(secret, safe="")
-    texts = {secret, escaped, escaped.replace("/", "\\/"), json.dumps(escaped)[1:-1], html.escape(secret)}
-    texts |= {url, quote(secret), quote_plus(secret), quote(url), re.sub("%..", lambda m: m[0].lower(), url)}
+    texts = {_in_json(secret), _in_json(secret, only_ascii=True)}
+    texts |= {text.replace("/", "\\/") for text in texts}
     for form in ("\\u{:04x}", "\\u{:04X}"):
         for chars in ("<>&", "<>&='", "<>&'+\""):  # As Go, Gson and .NET write JSON.
-            texts.add("".join(form.format(ord(char)) if char in chars else char for char in secret))
+            texts.add("".join(form.format(ord(char)) if char in chars else _in_json(char) for char in secret))
+    texts |= {_in_json(text) for text in texts}  # An MCP result often holds another service's JSON as text.
+    url = quote(secret, safe="")
+    texts |= {secret, html.escape(secret), html.escape(secret, quote=False)}
+    texts |= {url, quote(secret), quote_plus(secret), quote(url), re.sub("%..", lambda m: m[0].lower(), url)}
     found = {text.encode() for text in texts}
     for skip in range(3):
         # Inside longer base64 the secret may start at any of three offsets. The ends depend on its neighbours.
@@ -42,7 +49,15 @@ class Redactor:
     def blank_text(self, text: str) -> str:
         return self.blank(text.encode(errors="surrogateescape")).decode(errors="surrogateescape")
 
-    def open_end(self, data: bytes) -> int:
+    def split(self, data: bytes) -> tuple[bytes, bytes]:
+        """What can go out now, blanked, and the tail to put before the next bytes."""
+        # The tail is kept as it came: a secret in it may be only the first part of a longer one.
+        blanked, tail = self.blank(data), data[self._open_end(data) :]
+        if not blanked.endswith(held := self.blank(tail)):  # It began inside a secret that is already whole.
+            held = tail = blanked[self._open_end(blanked) :]
+        return blanked.removesuffix(held), tail
+
+    def _open_end(self, data: bytes) -> int:
         """Where the tail begins that the next bytes could turn into a secret."""
         found = len(data)
         for form in self._forms:
@@ -57,24 +72,25 @@ redactor_for = lru_cache(64)(Redactor)
 
 
 class _Redacted:
-    def __init__(self, source: Stream, decoder: encodings.Decoder, redactor: Redactor) -> None:
-        self._source, self._decoder, self._redactor = source, decoder, redactor
+    """`first` is the part of the body that was read before `source`."""
+
+    def __init__(self, first: bytes, source: Stream, decoder: encodings.Decoder, redactor: Redactor) -> None:
+        self._first, self._source, self._decoder, self._redactor = first, source, decoder, redactor
         self._tail = b""
 
     async def read(self) -> bytes:
-        while chunk := await self._source.read():
+        while chunk := self._first[: encodings.PIECE] or await self._source.read():
+            self._first = self._first[encodings.PIECE :]
             try:
-                data = self._redactor.blank(self._tail + self._decoder.feed(chunk))
+                ready, self._tail = self._redactor.split(self._tail + self._decoder.feed(chunk))
             except Unreadable:
                 raise Broken from None
-            cut = self._redactor.open_end(data)
-            self._tail = data[cut:]
-            if cut:
-                return data[:cut]
+            if ready:
+                return ready
         if not self._decoder.whole:
             raise Broken
         tail, self._tail = self._tail, b""
-        return tail
+        return self._redactor.blank(tail)
 
     def close(self) -> None:
         self._source.close()
@@ -91,7 +107,7 @@ def redact(result: Result, secrets: tuple[str, ...]) -> None:
     if result.status == 101:
         return
     if result.rest is not None:
-        result.rest = _Redacted(result.rest, encodings.Decoder(result.headers), redactor)
+        result.body, result.rest = b"", _Redacted(result.body, result.rest, encodings.Decoder(result.headers), redactor)
         for name in ("Content-Length", "Content-Encoding"):
             result.headers.popall(name, None)
     elif (blanked := redactor.blank(plain := encodings.decoded(result.headers, result.body))) != plain:
