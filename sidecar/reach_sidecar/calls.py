@@ -130,6 +130,8 @@ class Mend(msgspec.Struct, frozen=True):
     reason: str | None
     # The arguments as they were read before the mend, if not as the call had them. Only what differs is rewritten.
     as_read: Any = None
+    # For a proposed call: the tool that it really is a call of. That tool's chain then judges it anew.
+    name: str | None = None
 
 
 class Refuse(msgspec.Struct, frozen=True):

@@ -18,7 +18,8 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "lifespan": ("an async generator", inspect.isasyncgenfunction),
     "wrap": ("async", inspect.iscoroutinefunction),
     **dict.fromkeys(
-        ["wanted", "applies", "check", "observe"], ("a plain function", lambda f: not inspect.iscoroutinefunction(f))
+        ["wanted", "applies", "check", "explain", "observe"],
+        ("a plain function", lambda f: not inspect.iscoroutinefunction(f)),
     ),
 }
 

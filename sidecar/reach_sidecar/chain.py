@@ -16,7 +16,7 @@ from reach_sidecar.refusals import Refusal
 from reach_sidecar.services import Services
 from reach_sidecar.settings import Settings
 from reach_sidecar.store import StoreError
-from reach_sidecar.turns import Answer, DescribeTool, DropTools, Edit, Turn
+from reach_sidecar.turns import Answer, DescribeTool, DropTools, Edit, OfferTool, SetText, Turn
 
 log = logging.getLogger("reach")
 
@@ -44,6 +44,7 @@ class Judgement(NamedTuple):
     stop: Refuse | Hold | None = None
     plugin: str | None = None
     mended: str | None = None
+    redirect: str | None = None
 
 
 PASSED = Judgement()
@@ -57,8 +58,13 @@ class Chain:
         tool: Tool | None,
         services: Services,
         for_tools: Sequence[Binding] = (),
+        owner: Binding | None = None,
     ) -> None:
-        """`for_tools` are plugins that are off here, but on elsewhere on the route."""
+        """`for_tools` are plugins that are off here, but on elsewhere on the route.
+
+        `owner` offered this chain's tool to the model. It judges and serves its calls even if it is now off.
+        """
+        absent = [owner] if owner and owner not in bindings else []
 
         def steps(hook: str, *passed: str, more: Sequence[Binding] = ()) -> list[Step]:
             having = [b for b in (*bindings, *more) if hook in b.plugin.hooks]
@@ -66,18 +72,19 @@ class Chain:
                 Step(
                     b.plugin.name,
                     b.plugin.guard,
-                    b.settings.mode == "shadow",
+                    b.settings.mode == "shadow" and b is not owner,
                     b.plugin.bind(hook, passed, settings=None if b in more else b.settings, services=services),
                     b.plugin.settings,
                 )
                 for b in sorted(having, key=lambda b: b.plugin.ranks[hook])
-                if b.plugin.ask("applies", route=route, tool=tool, settings=b.settings, hook=hook) is not False
+                if b is owner
+                or b.plugin.ask("applies", route=route, tool=tool, settings=b.settings, hook=hook) is not False
             ]
 
         self.request_editors = steps("edit_request", "turn", more=for_tools)
-        self.judges = steps("judge", "call")
+        self.judges = steps("judge", "call", more=absent)
         self.result_editors = steps("edit_result", "result", "call")
-        self._servers = steps("serve", "call")
+        self._servers = steps("serve", "call", more=absent)
         self._observers = steps("observe", "event")
         self._lines = {b.plugin.name: b.line for b in (*for_tools, *bindings)}
         # Whether a guard that the policy asked for by name would be skipped by traffic that we cannot read.
@@ -113,7 +120,9 @@ class Chain:
                     code = edit.refusal.code if isinstance(edit, Answer) and edit.refusal else None
                     turn.report("edit", type(edit).__name__, plugin=step.plugin, code=code, shadow=True)
                     continue
-                edits.append((step.plugin, edit))
+                edits.append((step.plugin, OfferTool(edit.tool, step.plugin) if isinstance(edit, OfferTool) else edit))
+                if isinstance(edit, DropTools) and not turn.tools_fixed:
+                    turn.dropped |= set(edit.names)
                 if isinstance(edit, Answer):
                     return edits
         return edits
@@ -138,6 +147,9 @@ class Chain:
                 if step.shadow and verdict.reason:
                     call.report("verdict", "mended", plugin=step.plugin, reason=verdict.reason, shadow=True)
                     continue
+                if verdict.name and call.stage == "proposed":
+                    call.arguments = verdict.arguments
+                    return Judgement(None, step.plugin, verdict.reason or "redirected", verdict.name)
                 if verdict.reason:
                     call.changed |= _differing(verdict.as_read or call.arguments, verdict.arguments)
                 call.arguments, call.flaw = verdict.arguments, None
@@ -208,6 +220,8 @@ def _by_mode(edits: list[Edit], step: Step, turn: Turn) -> Iterator[tuple[Edit, 
             for shadow in (False, True):
                 if names := tuple(name for name in edit.names if in_shadow(name) == shadow):
                     yield DropTools(names), shadow
+        elif isinstance(edit, SetText):
+            yield edit, in_shadow(turn.tool_of(edit.index) or "")
         else:
             yield edit, in_shadow(edit.name) if isinstance(edit, DescribeTool) else step.shadow
 

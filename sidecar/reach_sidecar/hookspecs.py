@@ -63,6 +63,11 @@ def edit_request(turn: Turn, settings: Any, services: Services) -> Iterable[Edit
 
 
 @hookspec
+def explain(turn: Turn, settings: Any) -> list[str] | None:
+    """For `reach route`: what the plugin would do with this turn, and why, as lines for a person to read."""
+
+
+@hookspec
 def judge(call: Call, settings: Any, services: Services) -> Verdict | None:
     """Pass a call (None), mend it, refuse it or hold it. Runs on proposed and on executing calls."""
 

@@ -22,6 +22,8 @@ class ToolSpec(msgspec.Struct, frozen=True):
     description: str = ""
     parameters: Any = None
     namespace: str = ""
+    # False for a provider's built-in, and for a tool that is deferred, in a namespace or takes free text.
+    plain: bool = True
 
 
 class Proposal(msgspec.Struct, frozen=True, gc=False):
@@ -96,6 +98,30 @@ class Turn(msgspec.Struct, eq=False):
     # The engine's own: where events go, and what the policy says of a tool.
     observe: Callable[[Event], None] = lambda event: None
     lookup: Callable[[str], tuple[Tool | None, Mapping[type, Any]]] = lambda name: (None, {})
+    constraints: Callable[[], tuple[frozenset[str], bool]] = lambda: (frozenset(), True)
+    # True if the provider may hold the history. `earlier_calls` then has the last reply's tools, by call id.
+    chained: bool = False
+    earlier_calls: Mapping[str, str] = {}
+    _tools_of: dict[int, str | None] | None = None
+
+    @property
+    def forced(self) -> frozenset[str]:
+        """The tools that the request's `tool_choice` names."""
+        return self.constraints()[0]
+
+    @property
+    def can_invent(self) -> bool:
+        """Whether a call from the sidecar, in the model's place, would suit the request and could be followed up."""
+        return self.constraints()[1]
+
+    def tool_of(self, index: int) -> str | None:
+        """The tool whose result this message is. Ids repeat, so it pairs with the nearest earlier call."""
+        if self._tools_of is None:
+            names, self._tools_of = dict(self.earlier_calls), {}
+            for at, message in enumerate(self.messages):
+                names |= {call.id: call.name for call in message.calls}
+                self._tools_of[at] = None if message.call_id is None else names.get(message.call_id)
+        return self._tools_of.get(index)
 
     def called(self, name: str) -> str:
         """The name that a listed tool is called by. In a namespace it is listed as `namespace.name`."""
@@ -121,11 +147,15 @@ class OfferTool(msgspec.Struct, frozen=True, tag=True):
     """Add a tool to the model's list. Its calls go to the `serve` hook, and the agent never sees them."""
 
     tool: ToolSpec
+    # Set by the engine: the plugin that offered it.
+    owner: str = ""
 
 
 class DescribeTool(msgspec.Struct, frozen=True, tag=True):
     name: str
-    description: str
+    description: str | None
+    # For parameters of the tool, by name.
+    parameters: dict[str, str] = {}
 
 
 class SetText(msgspec.Struct, frozen=True):
@@ -141,6 +171,10 @@ class Notice(msgspec.Struct, frozen=True):
     text: str
 
 
+class OrderResults(msgspec.Struct, frozen=True):
+    """Put the results that the model has not seen in the order of their calls."""
+
+
 class Pin(msgspec.Struct, frozen=True):
     temperature: float
 
@@ -154,4 +188,4 @@ class Answer(msgspec.Struct, frozen=True):
 
 
 ToolEdit = DropTools | OfferTool | DescribeTool
-Edit = ToolEdit | SetText | Notice | Pin | Answer
+Edit = ToolEdit | SetText | Notice | OrderResults | Pin | Answer

@@ -19,5 +19,13 @@ def demo() -> None:
     raise SystemExit(run())
 
 
-for command in (serving.run, serving.exec_, policies.check, policies.schema, operating.writes, operating.approvals):
+for command in (
+    serving.run,
+    serving.exec_,
+    policies.check,
+    policies.schema,
+    policies.route,
+    operating.writes,
+    operating.approvals,
+):
     main.add_command(command)

@@ -1,8 +1,10 @@
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
+
+from reach_sidecar.cli import options
 
 if TYPE_CHECKING:
     from reach_sidecar.catalogue import Catalogue
@@ -44,3 +46,31 @@ def schema() -> None:
     from reach_sidecar.policy.schema import policy_schema
 
     click.echo(json.dumps(policy_schema(_catalogue()), indent=2))
+
+
+@click.command()
+@options.flag("policy", "FILE", "The policy to try.", required=True, type=click.Path(path_type=Path))
+@click.option("--tools", type=click.File("rb"), help="The agent's tools: a JSON list, or a request that holds one.")
+@click.option("--route", "route_name", metavar="NAME", help="The model route.  [default: the first]")
+@click.argument("text")
+def route(policy: Path, tools: BinaryIO | None, route_name: str | None, text: str) -> None:
+    """Show what plugins such as the router would do with a user's message, and why. Nothing is sent.
+
+    With no --tools, the tools that the policy declares are on offer.
+    """
+    from reach_sidecar.limits import Unreadable
+    from reach_sidecar.policy.explain import explain
+    from reach_sidecar.policy.load import load, read_file
+    from reach_sidecar.policy.source import PolicyError
+
+    try:
+        lines = explain(
+            load(read_file(policy), policy, _catalogue()), route_name, text, tools.read() if tools else None
+        )
+    except PolicyError as error:
+        raise SystemExit(str(error)) from None
+    except Unreadable as error:
+        raise click.ClickException(f"--tools cannot be used: {error}") from None
+    except LookupError as error:
+        raise click.ClickException(str(error)) from None
+    click.echo("\n".join(lines) or "No plugin routes on this route, so the model gets the request as it is.")

@@ -10,9 +10,20 @@ from reach_sidecar import jsontext
 from reach_sidecar.conversation.history import History, checksum
 from reach_sidecar.conversation.memory import Memory
 from reach_sidecar.conversation.sessions import DAY, EDITED_TTL, Splice, State
-from reach_sidecar.protocols.dialect import Draft, Item, Json, ModelRequest, adopt_arguments, opened
+from reach_sidecar.protocols.dialect import Draft, Item, Json, ModelRequest, opened
+from reach_sidecar.protocols.history_items import adopt_arguments, order_results
 from reach_sidecar.protocols.tool_list import edit_tools
-from reach_sidecar.turns import DropTools, Edit, Message, Notice, OfferTool, Pin, SetText, ToolEdit, ToolSpec
+from reach_sidecar.turns import (
+    DropTools,
+    Edit,
+    Message,
+    Notice,
+    OfferTool,
+    OrderResults,
+    Pin,
+    SetText,
+    ToolEdit,
+)
 
 _tool_edits = msgspec.json.Decoder(list[ToolEdit]).decode
 
@@ -33,7 +44,7 @@ class Editor:
         if not self.tools_fixed:
             state.tools, state.tool_edits = request.tools.digest, ""
         # The tools that the sidecar serves in this conversation.
-        self.offered: dict[str, ToolSpec] = {}
+        self.offered: dict[str, OfferTool] = {}
         self.dropped: frozenset[str] = frozenset()
         # True if a crash must not lose this turn. Earlier edits are found again only through the latest reply.
         self.has_news = state.is_edited
@@ -56,7 +67,7 @@ class Editor:
         draft, untouched = request.draft(), True
         if found := blobs.get(state.tool_edits):
             tool_edits = _tool_edits(found)
-            self.offered = {edit.tool.name: edit.tool for edit in tool_edits if isinstance(edit, OfferTool)}
+            self.offered = {edit.tool.name: edit for edit in tool_edits if isinstance(edit, OfferTool)}
             self.dropped = frozenset(n for edit in tool_edits if isinstance(edit, DropTools) for n in edit.names)
             edit_tools(request, draft, tool_edits)
             untouched = False
@@ -79,7 +90,13 @@ class Editor:
         changes = [(edit.index, False, edit.text) for edit in edits if isinstance(edit, SetText)]
         changes += [(at, True, text) for at, text in notes]
         changes += [(last, True, edit.text) for edit in edits if isinstance(edit, Notice) and last is not None]
-        places = list(self._history.places()) if changes else []
+        disordered = (
+            self._history.disordered(self.fresh) if any(isinstance(edit, OrderResults) for edit in edits) else []
+        )
+        places = list(self._history.places()) if changes or disordered else []
+        for at in disordered:
+            order = self._store([call.id for call in messages[at].calls])
+            state.splices = (*state.splices, Splice(places[at], "order", order))
         for at, append, text in changes:
             if self.fresh <= at < len(messages) and messages[at].role in ("user", "tool"):
                 splice = Splice(places[at], "append" if append else "set", self._store(text), checksum(messages[at]))
@@ -101,7 +118,7 @@ class Editor:
         by_place = dict(zip(self._history.places(), self._history.messages, strict=True))
         inserted: dict[int, list[Item]] = {}
         replaced: set[int] = set()
-        applied = []
+        applied, orders = [], []
         for splice in self._state.splices:
             message, blob = by_place.get(splice.place), blobs.get(splice.blob)
             if message is None or blob is None:
@@ -112,6 +129,8 @@ class Editor:
                     replaced.update(range(message.start, message.end))
                     # The agent may have changed a call since, as a person's review does. It ran what it says it ran.
                     adopt_arguments(inserted[message.start], message.calls)
+            elif splice.how == "order":
+                orders.append((message.end, jsontext.loads(blob)))
             elif splice.checksum == checksum(message):
                 draft.history[message.start] = item = opened(draft.history[message.start])
                 self._request.amend(item, message.call_id, jsontext.loads(blob), splice.how == "append")
@@ -119,6 +138,8 @@ class Editor:
                 continue
             applied.append(splice)
         self._state.splices = tuple(applied)
+        for start, call_ids in orders:  # Last, since it moves the items that the other edits point at.
+            order_results(draft.history, start, call_ids)
         draft.history = [
             item
             for at, own in enumerate(draft.history)

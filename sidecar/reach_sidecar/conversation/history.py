@@ -81,6 +81,32 @@ class History:
             return None
         return "turn:" + _hash(f"{self.owner}{gist}\0{self.messages[at - 1].text}")
 
+    def _pairs(self, fresh: int) -> Iterator[tuple[int, list[str], list[str]]]:
+        """For each reply whose results are fresh: where it is, its calls' ids, and the ids that follow it."""
+        for at, end in (
+            zip(self._replies, [*self._replies[1:], len(self.messages)], strict=True) if self._replies else ()
+        ):
+            if end > fresh:
+                answered = [m.call_id for m in self.messages[at + 1 : end] if m.call_id is not None]
+                yield at, [call.id for call in self.messages[at].calls], answered
+
+    def disordered(self, fresh: int) -> list[int]:
+        return [
+            at for at, asked, answered in self._pairs(fresh) if asked != answered and sorted(asked) == sorted(answered)
+        ]
+
+    def mismatch(self, held_calls: Sequence[str] = ()) -> str | None:
+        """How the latest results fail to pair with their calls. `held_calls` are in history that we cannot see."""
+        asked = [call.id for call in self.messages[self.tail - 1].calls] if self.tail else list(held_calls)
+        answered = [message.call_id for message in self.messages[self.tail :] if message.call_id is not None]
+        if asked == answered:
+            return None
+        if set(answered) - set(asked):
+            return "orphaned"
+        return (
+            "unanswered" if set(asked) - set(answered) else "repeated" if len(asked) != len(answered) else "disordered"
+        )
+
     def places(self, then: Message | None = None) -> Iterator[str]:
         """A name for each message, and for one more after them. Others are named after the reply before them."""
         seen: Counter[str] = Counter()

@@ -23,7 +23,7 @@ class Splice(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One edit to the history. `blob` names the text, or the items, that it puts in."""
 
     place: str
-    how: Literal["before", "instead", "set", "append"]
+    how: Literal["before", "instead", "set", "append", "order"]
     blob: str
     # Of the text that was edited. If the agent has changed that since, the edit no longer applies.
     checksum: int = 0
@@ -45,6 +45,8 @@ class State(msgspec.Struct, omit_defaults=True):
     acted: bool = False
     # The reply's calls that may come back as requests: the model's id for each, and ours.
     calls: tuple[tuple[str, str], ...] = ()
+    # For history that the provider holds: the tool of each of the reply's calls.
+    names: dict[str, str] | None = None
     splices: tuple[Splice, ...] = ()
     # The digest of the agent's tools, and the blob of the edits made to them. When the blobs were last stored.
     tools: str = ""

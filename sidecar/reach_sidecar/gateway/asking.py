@@ -48,6 +48,7 @@ class Asking:
         self._judged: list[Judged] = []
         self._rounds, self._reasks, self._started = 0, 0, perf_counter()
         self._usages: list[Usage] = []
+        self._bytes_out = 0
         self._results: list[Result] = []
         self._outlet: Outlet = WholeOutlet(visit.exchange, request)
         # What the audit will say of the turn.
@@ -87,6 +88,9 @@ class Asking:
             "input_tokens": usage.input,
             "output_tokens": usage.output,
             "cached_tokens": usage.cached,
+            # What the agent sent, and what went upstream over all rounds.
+            "bytes_in": len(self._request.body),
+            "bytes_out": self._bytes_out,
         }
         duration = perf_counter() - self._started
         self._event.attempt, self._event.duration, self._event.details = self._rounds, duration, details
@@ -94,8 +98,10 @@ class Asking:
 
     async def _send(self, draft: Draft | None) -> Result:
         visit, request = self._visit, self._visit.request
+        body = draft.encode() if draft else self._request.body
+        self._bytes_out += len(body)
         if draft:
-            request = replace(request, headers=encodings.for_new_body(request.headers), body=draft.encode())
+            request = replace(request, headers=encodings.for_new_body(request.headers), body=body)
             if self._rounds:
                 request.headers.popall("Idempotency-Key", None)  # It would get the first reply again.
         self._call = call = new_call(visit.parts, self._place, None, self._turn.caller, request)
@@ -191,6 +197,8 @@ class Asking:
     async def _conclude(self, reply: Reply) -> None:
         judged, upstream_id = self._judged, reply.id
         unseen: list[Json] = []
+        # Whether later requests must carry other items in place of the reply that the agent gets.
+        instead = True
         if blocked := [item for item in judged if item.blocks]:
             # The user hears of a hold first, since it is theirs to act on.
             stops = sorted(
@@ -207,15 +215,17 @@ class Asking:
                 stop = item.judgement.stop
                 item.report("held" if isinstance(stop, Hold) else "refused" if stop else "not_run", self._rounds)
         else:
-            for index, item in enumerate(judged):
-                if item.judgement.mended and not item.judgement.stop:
-                    reply.set_arguments(index, item.call.arguments)
-            if self._outlet.merged:
-                self._hidden += reply.as_history()
+            redirected = any(item.judgement.redirect for item in judged)
+            as_written = reply.as_history() if redirected else None
+            for index, (item, (stop, _, mended, name)) in enumerate((item, item.judgement) for item in judged):
+                if name or (mended and not stop):
+                    reply.set_call(index, name, item.call.arguments)
+            if instead := redirected or self._outlet.merged:
+                self._hidden += as_written or reply.as_history()
         self._event.status = "replaced" if blocked else "ok"
         seen, seen_id = self._prepare(reply)
         if self._hidden:
-            self._editor.hide(seen, self._hidden, instead=bool(unseen) or self._outlet.merged)
+            self._editor.hide(seen, self._hidden, instead=instead)
         if self._request.chains:
             self._editor.chain(upstream_id if upstream_id != seen_id else None, unseen)
         await self._deliver(reply, seen, seen_id, [] if blocked else judged)
@@ -261,7 +271,7 @@ class Asking:
         parts, state, policy = self._visit.parts, self._state, self._visit.policy
         linked = []
         for item in released:
-            call, entry, (stop, _, mended) = item.call, item.place.entry, item.judgement
+            call, entry, (stop, _, mended, _) = item.call, item.place.entry, item.judgement
             item.report("passed_invalid" if stop else "mended" if mended else "passed", self._rounds)
             if entry and call.link and (entry.tool.route or policy.has_mcp):
                 parts.links.remember(
@@ -269,6 +279,7 @@ class Asking:
                 )
                 linked.append((call.link.call_id, call.id))
         state.calls, state.kept = tuple(linked), self._turn.kept or None
+        state.names = {call.id: call.name for call in reply.calls} if self._request.chains and reply.calls else None
         state.acted |= bool(self._judged)
         chain_id = None
         if self._request.chains and reply.document.get("store") is not False:

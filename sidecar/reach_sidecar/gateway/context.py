@@ -17,6 +17,7 @@ from reach_sidecar.messages import Request
 from reach_sidecar.net.exchange import Exchange
 from reach_sidecar.net.upstream import Upstream
 from reach_sidecar.policy.compiled import Policy, RouteEntry
+from reach_sidecar.protocols.tool_list import parameter_docs
 from reach_sidecar.protocols.urls import Segments
 from reach_sidecar.services import Services
 from reach_sidecar.turns import DescribeTool, Turn
@@ -75,10 +76,16 @@ def json_or_none(body: bytes) -> Any:
 
 
 def descriptions(route: RouteEntry, turn: Turn) -> list[DescribeTool]:
-    """The policy's own descriptions of a turn's tools, where they differ from those given."""
-    declared = {name: turn.declared(name) for name in turn.tools} if route.describes else {}
-    return [
-        DescribeTool(name, tool.description)
-        for name, tool in declared.items()
-        if tool in route.describes and tool.description and tool.description != turn.tools[name].description
-    ]
+    """The policy's own words for a turn's tools and their parameters, where they differ from those given."""
+    edits = []
+    for name, given in turn.tools.items() if route.describes else ():
+        if (tool := turn.declared(name)) and tool in route.describes:
+            theirs = parameter_docs(given.parameters)
+            docs = {
+                key: text
+                for key, text in parameter_docs(tool.parameters).items()
+                if text and theirs.get(key, text) != text
+            }
+            if docs or tool.description not in (None, given.description):
+                edits.append(DescribeTool(name, tool.description, docs))
+    return edits

@@ -93,7 +93,7 @@ class Execution:
         call = self._call
         if not self._chain.judges:
             return None
-        stop, plugin, mended = await self._chain.judge(call)
+        stop, plugin, mended, _ = await self._chain.judge(call)
         if isinstance(stop, Refuse) and stop.then == "pass":
             call.report("verdict", "passed_invalid", plugin=plugin, code=stop.refusal.code, reason=stop.refusal.reason)
         elif stop:

@@ -27,7 +27,7 @@ class Judged(msgspec.Struct):
         return self.call.served or isinstance(stop, Hold) or (isinstance(stop, Refuse) and stop.then == "replace")
 
     def report(self, status: str, attempt: int) -> None:
-        stop, plugin, mended = self.judgement
+        stop, plugin, mended, _ = self.judgement
         code, reason = (stop.refusal.code, stop.refusal.reason) if stop else (None, mended)
         event = self.call.event("call", status)
         event.attempt, event.plugin, event.code, event.reason = attempt, plugin, code, reason
@@ -49,24 +49,37 @@ class Judge:
         twins: dict[str, int] = {}
         judged = []
         for proposal in proposals:
-            call, place = self._call(proposal)
-            if call.link and len(proposals) > 1:
-                key = jsontext.digest(call.name, call.arguments)
-                call.link.nth = twins[key] = twins.get(key, -1) + 1
-            judgement = await place.chain(self._visit.parts.services).judge(call)
-            judged.append(Judged(call, place, judgement))
+            item = await self._judge(proposal, twins if len(proposals) > 1 else None)
+            if name := item.judgement.redirect:
+                first = item.judgement
+                real = Proposal(proposal.id, name, jsontext.dumps(item.call.arguments).decode())
+                item = await self._judge(real, twins)
+                item.judgement = item.judgement._replace(redirect=name)
+                if not item.judgement.plugin:
+                    item.judgement = first
+            judged.append(item)
         return judged
+
+    async def _judge(self, proposal: Proposal, twins: dict[str, int] | None) -> Judged:
+        call, place = self._call(proposal)
+        if call.link and twins is not None:
+            key = jsontext.digest(call.name, call.arguments)
+            call.link.nth = twins[key] = twins.get(key, -1) + 1
+        return Judged(call, place, await place.chain(self._visit.parts.services).judge(call))
 
     def _call(self, proposal: Proposal) -> tuple[Call, Place]:
         visit, turn, state, name = self._visit, self._turn, self._state, proposal.name
         listed = f"{proposal.namespace}.{name}" if proposal.namespace else name
-        spec = self._served.get(listed) or turn.tools.get(listed)
+        offer = self._served.get(listed)
+        spec = offer.tool if offer else turn.tools.get(listed)
         place = visit.route.places[visit.policy.names.get(name)]
+        if offer and (owner := visit.policy.catalogue.get(offer.owner)):
+            place = place.served_by(owner, visit.parts.services)
         call = new_call(visit.parts, place, name, turn.caller)
         call.stage, call.text, call.turn = "proposed", proposal.arguments, turn
         # With no list at all, the agent describes its tools in some other way.
         call.offered = spec is not None or self._unlisted or bool(proposal.namespace) or not turn.tools
-        call.served = listed in self._served
+        call.served = offer is not None
         call.schema = spec and spec.parameters
         call.link = Link(call.id, proposal.id, state.session, state.user_turn, turn.id, since=state.since)
         if place.entry:

@@ -10,6 +10,7 @@ from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.messages import Result
 from reach_sidecar.protocols import sse
 from reach_sidecar.protocols.dialect import Json, mapping, objects, spec_of, string
+from reach_sidecar.protocols.tool_list import describe
 from reach_sidecar.turns import Answer, DescribeTool, DropTools, Turn
 
 
@@ -51,7 +52,8 @@ async def _edit(visit: Visit, turn: Turn, listing: Json) -> bool:
     asked = await route.places[None].chain(visit.parts.services).edit_request(turn)
     for edit in (*descriptions(route, turn), *(edit for _, edit in asked)):
         if isinstance(edit, DescribeTool) and edit.name in by_name:
-            by_name[edit.name]["description"], changed = edit.description, True
+            describe(by_name[edit.name], edit)
+            changed = True
         elif isinstance(edit, DropTools | Answer):
             for name in edit.names if isinstance(edit, DropTools) else list(by_name):
                 changed |= by_name.pop(name, None) is not None

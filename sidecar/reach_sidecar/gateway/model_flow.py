@@ -1,5 +1,7 @@
 """A request to a model: whose conversation it is, and what plugins make of it before it is sent."""
 
+from functools import cache
+
 from reach_sidecar.conversation.editing import Editor
 from reach_sidecar.conversation.history import History
 from reach_sidecar.events import Caller
@@ -32,6 +34,8 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     turn.fresh, turn.tools_fixed, turn.kept = editor.fresh, editor.tools_fixed, state.kept or {}
     turn.minted, turn.since, turn.continues = given.session is None, state.since, known
 
+    if (known or not request.chained_to) and (mismatch := history.mismatch(list(state.names or ()))):
+        turn.report("pairing", mismatch)
     told = []
     if known and state.calls and (notes := await parts.links.notes(state.calls)):
         tail = enumerate(request.messages[history.tail :], history.tail)
@@ -40,6 +44,11 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     own = None
     if chain.request_editors or visit.route.describes:
         turn.lookup = lambda name: visit.route.places[visit.policy.names.get(name)].view
+        turn.constraints, turn.chained, turn.earlier_calls = (
+            cache(request.constraints),
+            request.chains,
+            state.names or {},
+        )
         asked = await chain.edit_request(turn)
         edits = [*([] if turn.tools_fixed else descriptions(visit.route, turn)), *(edit for _, edit in asked)]
         own = next(((plugin, edit) for plugin, edit in asked if isinstance(edit, Answer)), None)

@@ -3,20 +3,23 @@
 import re
 import ssl
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import translate
 from functools import cached_property
 from typing import Any, Literal
 
+from reach_sidecar.catalogue import Catalogue, Plugin
 from reach_sidecar.chain import Binding, Chain
 from reach_sidecar.declared import Route, Tool
 from reach_sidecar.policy.layers import Layer
 from reach_sidecar.policy.source import Fault
 from reach_sidecar.policy.spec import IdentitySpec, OutcomeSpec, RouteSpec, ToolSpec
+from reach_sidecar.protocols.tool_list import parameter_docs
 from reach_sidecar.protocols.urls import Origin, Segments
 from reach_sidecar.refusals import Wording
 from reach_sidecar.secrets import Secret
 from reach_sidecar.services import Services
+from reach_sidecar.settings import Settings
 
 
 def is_glob(name: str) -> bool:
@@ -56,11 +59,20 @@ class Place:
     # Plugins that are off here, but on elsewhere on the route.
     for_tools: list[Binding] = field(default_factory=list)
     _chain: Chain | None = None
+    _served: dict[Plugin, "Place"] = field(default_factory=dict)
 
     def chain(self, services: Services) -> Chain:
         if self._chain is None:
             self._chain = Chain(self.bindings, self.route.route, self.tool, services, self.for_tools)
         return self._chain
+
+    def served_by(self, plugin: Plugin, services: Services) -> "Place":
+        """This place, for the calls of a tool that the plugin has offered to a model."""
+        if plugin not in self._served:
+            owner = next((b for b in self.bindings if b.plugin is plugin), Binding(plugin, Settings()))
+            chain = Chain(self.bindings, self.route.route, self.tool, services, self.for_tools, owner)
+            self._served[plugin] = replace(self, _chain=chain)
+        return self._served[plugin]
 
     @cached_property
     def tool(self) -> Tool | None:
@@ -94,9 +106,8 @@ class RouteEntry:
     @cached_property
     def describes(self) -> set[Tool]:
         """The tools whose description the policy replaces here."""
-        return {
-            place.tool for place in self.places.values() if place.tool and place.tool.description and not place.shadow
-        }
+        enforced = [place.tool for place in self.places.values() if place.tool and not place.shadow]
+        return {tool for tool in enforced if tool.description or any(parameter_docs(tool.parameters).values())}
 
     def is_strict(self, services: Services) -> bool:
         own, *of_tools = self.places.values()
@@ -120,6 +131,7 @@ class Policy:
     denies_unmatched: bool
     # What is valid, but is likely to be a slip that leaves something unguarded.
     warnings: list[Fault]
+    catalogue: Catalogue
 
     def __post_init__(self) -> None:
         self.names = Names(self.tools.items())

@@ -87,7 +87,9 @@ class _Compiler:
             if entry.tool.route is None:
                 self._check(entry.layer, self._place(elsewhere, entry), None)
         wording = Wording(self._spec.language, self._spec.say)
-        return Policy(self._routes, self._tools, elsewhere, wording, self._spec.unmatched == "deny", self._doubts)
+        return Policy(
+            self._routes, self._tools, elsewhere, wording, self._spec.unmatched == "deny", self._doubts, self._catalogue
+        )
 
     def _add_route(self, node: Node) -> None:
         spec: RouteSpec | None = self._section(node, RouteSpec, "a route", upstream=_NOWHERE)

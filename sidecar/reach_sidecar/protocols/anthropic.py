@@ -134,8 +134,9 @@ class AnthropicReply(dialect.Reply):
         ]
         return [{"role": "user", "content": blocks}]
 
-    def _set_arguments(self, index: int, arguments: Any) -> None:
+    def _set_arguments(self, index: int, arguments: Any) -> Json:
         self._uses[index]["input"] = arguments
+        return self._uses[index]
 
     def _replace_calls(self, text: str) -> None:
         kept = [block for block in self.blocks if block.get("type") != "tool_use"]

@@ -142,11 +142,12 @@ class ChatReply(dialect.Reply):
             for at, call in enumerate(self.calls)
         ]
 
-    def _set_arguments(self, index: int, arguments: Any) -> None:
+    def _set_arguments(self, index: int, arguments: Any) -> Json:
         if self.calls[index].freeform:
             self._entries[index]["custom"]["input"] = jsontext.as_text(arguments)
-        else:
-            self._entries[index]["function"]["arguments"] = jsontext.dumps(arguments).decode()
+            return mapping(self._entries[index]["custom"])
+        self._entries[index]["function"]["arguments"] = jsontext.dumps(arguments).decode()
+        return mapping(self._entries[index]["function"])
 
     def _replace_calls(self, text: str) -> None:
         self.ending = text

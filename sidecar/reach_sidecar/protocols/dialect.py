@@ -1,5 +1,6 @@
 """What a model dialect must know. The engine's handling of turns is written once, against these three classes."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -162,13 +163,15 @@ class Reply(ABC):
         """History that answers each call with a text, and whether that is an error."""
 
     @abstractmethod
-    def _set_arguments(self, index: int, arguments: Any) -> None: ...
+    def _set_arguments(self, index: int, arguments: Any) -> Json:
+        """Returns the object that holds them, and the tool's name."""
 
     @abstractmethod
     def _replace_calls(self, text: str) -> None: ...
 
-    def set_arguments(self, index: int, arguments: Any) -> None:
-        self._set_arguments(index, arguments)
+    def set_call(self, index: int, name: str | None, arguments: Any) -> None:
+        """Change a call's arguments, and its tool too if `name` is given."""
+        self._set_arguments(index, arguments)["name"] = name or self.calls[index].name
         self.calls, self.changed = self._read_calls(), True
 
     def replace_calls(self, text: str) -> None:
@@ -331,6 +334,22 @@ class ModelRequest(ABC):
     def invent(self, text: str, call: Proposal | None) -> Reply:
         """A reply from the sidecar."""
 
+    def constraints(self) -> tuple[frozenset[str], bool]:
+        """The tools that `tool_choice` names, and whether a call that we invent could be followed up."""
+        draft = self.draft()
+        choice = draft.value("tool_choice") or draft.value("function_call")
+        allowed = mapping(mapping(choice).get("allowed_tools") or choice)
+        named = [
+            mapping(entry.get("function") or entry.get("custom") or entry)
+            for entry in [mapping(choice), *objects(allowed.get("tools"))]
+        ]
+        forced = frozenset(string(entry.get("name")) for entry in named) - {""}
+        free = (mapping(choice).get("type") or choice) in (None, "auto", "required", "any")
+        # These providers refuse a call in the history that lacks the model's own reasoning or signature.
+        thinks = mapping(draft.value("thinking")).get("type") not in (None, "disabled")
+        signs = re.search(r"(?i)gemini|deepseek|kimi.*think", self.model) is not None
+        return forced, free and not (thinks or signs or self.appends_upstream or draft.value("n") not in (None, 1))
+
     def draft(self) -> Draft:
         return Draft(self.body, self.history_key)
 
@@ -355,22 +374,14 @@ class Toolset(Mapping[str, ToolSpec]):
 
 
 def spec_of(entry: Json, schema_key: str = "parameters") -> ToolSpec:
-    return ToolSpec(string(entry.get("name")), string(entry.get("description")), entry.get(schema_key))
+    schema = entry.get(schema_key)
+    plain = (
+        entry.get("type") in (None, "function", "custom")
+        and isinstance(schema, dict)
+        and not entry.get("defer_loading")
+    )
+    return ToolSpec(string(entry.get("name")), string(entry.get("description")), schema, plain=plain)
 
 
 def function_entry(spec: ToolSpec) -> Json:
     return {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
-
-
-def adopt_arguments(items: Sequence[Item], calls: Sequence[Proposal]) -> None:
-    """Give the last call with each of these ids, wherever a dialect keeps it in these items, the same arguments."""
-    holders = {
-        string(part.get("call_id") or part.get("id")): mapping(part.get("function") or part)
-        for item in objects(items)
-        for part in (item, *objects(item.get("tool_calls")), *objects(item.get("content")))
-    }
-    for call in calls:
-        holder = holders.get(call.id, {}) if call.id else {}
-        key = "arguments" if "arguments" in holder else "input"
-        if key in holder and (new := as_object(call.arguments)) and new != as_object(argument_text(holder[key])):
-            holder[key] = call.arguments if isinstance(holder[key], str) else new

@@ -103,7 +103,7 @@ class ResponsesRequest(dialect.ModelRequest):
             if tool.get("type") == "namespace":
                 for spec in self.specs(objects(tool.get("tools"))):
                     yield msgspec.structs.replace(
-                        spec, name=f"{tool.get('name')}.{spec.name}", namespace=string(tool.get("name"))
+                        spec, name=f"{tool.get('name')}.{spec.name}", namespace=string(tool.get("name")), plain=False
                     )
             elif tool.get("type") in ("function", "custom", "tool_search", None):
                 yield dialect.spec_of(tool)
@@ -189,9 +189,10 @@ class ResponsesReply(dialect.Reply):
             for item, (text, _) in zip(self._items, answers, strict=True)
         ]
 
-    def _set_arguments(self, index: int, arguments: Any) -> None:
+    def _set_arguments(self, index: int, arguments: Any) -> Json:
         item = self._items[index]
         item[CALLS[item["type"]]] = jsontext.as_text(arguments)
+        return item
 
     def _replace_calls(self, text: str) -> None:
         # Reasoning goes with the item that follows it.

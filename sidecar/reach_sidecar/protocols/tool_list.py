@@ -16,9 +16,24 @@ def _name(entry: Json) -> str:
     return string(_named(entry).get("name"))
 
 
+def parameter_docs(schema: Any) -> dict[str, str]:
+    return {
+        name: string(mapping(part).get("description"))
+        for name, part in mapping(mapping(schema).get("properties")).items()
+    }
+
+
+def describe(tool: Json, edit: DescribeTool) -> None:
+    if edit.description is not None:
+        tool["description"] = edit.description
+    schema = mapping(tool.get("parameters") or tool.get("input_schema") or tool.get("inputSchema"))
+    for name, text in edit.parameters.items():
+        mapping(mapping(schema.get("properties")).get(name))["description"] = text
+
+
 def edit_tools(request: ModelRequest, draft: Draft, edits: Sequence[ToolEdit]) -> None:
     dropped = {name for edit in edits if isinstance(edit, DropTools) for name in edit.names}
-    described = {edit.name: edit.description for edit in edits if isinstance(edit, DescribeTool)}
+    described = {edit.name: edit for edit in edits if isinstance(edit, DescribeTool)}
     key, choice_key = ("functions", "function_call") if draft.members("functions") else ("tools", "tool_choice")
     tools: list[Item] = []
     for raw in draft.members(key):
@@ -27,12 +42,12 @@ def edit_tools(request: ModelRequest, draft: Draft, edits: Sequence[ToolEdit]) -
             if "cache_control" in entry and tools:
                 tools[-1] = opened(tools[-1]) | {"cache_control": entry["cache_control"]}
         elif name in described:
-            _named(entry)["description"] = described[name]
+            describe(_named(entry), described[name])
             tools.append(entry)
         elif entry.get("type") == "namespace":
             members = {f"{name}.{_name(tool)}": tool for tool in objects(entry.get("tools"))}
             for member in members.keys() & described:
-                members[member]["description"] = described[member]
+                describe(members[member], described[member])
             if kept := [tool for member, tool in members.items() if member not in dropped]:
                 tools.append(entry | {"tools": kept})
         else:

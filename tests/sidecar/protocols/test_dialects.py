@@ -55,7 +55,7 @@ def test_text_passes_at_once_and_no_piece_of_a_call_does(dialect):
 @pytest.mark.parametrize(
     ("change", "calls"),
     [
-        (lambda reply: reply.set_arguments(1, {"id": 7}), [("now", {}), ("get", {"id": 7})]),
+        (lambda reply: reply.set_call(1, None, {"id": 7}), [("now", {}), ("get", {"id": 7})]),
         (lambda reply: reply.replace_calls("No."), []),
     ],
     ids=["mended", "replaced"],

@@ -1,0 +1,3 @@
+class Router:
+    kind = "optimiser"
+    rank = 30

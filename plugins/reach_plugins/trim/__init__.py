@@ -1,0 +1,3 @@
+class Trim:
+    kind = "optimiser"
+    rank = 30
