@@ -11,11 +11,12 @@ from reach_sidecar.api import Call, Caller, Duration, Refusal, Result, Route, Se
 
 State = Literal["closed", "open", "testing"]
 # closed: calls pass, and too many failures trip it. open: none pass until its time is up.
-# testing: the one call that was let through decides. If that call says nothing, the next one is the test.
+# testing: the one call that was let through decides. If it says nothing, or hangs, another is the test.
 _NEXT: dict[tuple[State, str], State] = {
     ("closed", "trip"): "open",
     ("open", "trip"): "open",
     ("open", "test"): "testing",
+    ("testing", "test"): "testing",
     ("testing", "pass"): "closed",
     ("testing", "trip"): "open",
     ("testing", "no word"): "open",
@@ -45,6 +46,7 @@ class Circuit:
         self.until = 0.0
         self._recent: deque[bool] = deque()
         self._failures = 0
+        self.working: set[str] = set()
         self.failed_probes = 0
         self.probed_at: float | None = None
 
@@ -112,17 +114,23 @@ class Breaker:
             return await send(call)
         key, circuit = self._circuit(call.route, call.tool, settings)
         now, testing = services.clock.monotonic, False
-        by_hand = settings.manual and call.is_write
-        if circuit.state == "open" and now() >= circuit.until and not by_hand:
+        name, by_hand = call.tool.name if call.tool else "", settings.manual and call.is_write
+        # One broken endpoint must not cut off the others: a tool whose last attempt went well goes on until one fails.
+        closed = circuit.state == "closed" or name in circuit.working
+        if not (closed or by_hand) and now() >= circuit.until:
             circuit.move("test")
-            testing = True
-        elif circuit.state != "closed" or by_hand:
+            testing, circuit.until = True, now() + settings.open_for
+        elif by_hand or not closed:
             refusal = _refusal(call, None if by_hand else max(1, circuit.until - now()))
             if settings.mode == "enforce":
                 return Result.refusing(refusal, "breaker")
             call.report("verdict", "refused", plugin="breaker", code=refusal.code, reason=refusal.reason, shadow=True)
         try:
             result = await send(call)
+            if result.retryable:
+                circuit.working.discard(name)
+            elif not result.refusal and (testing or circuit.state == "closed"):
+                circuit.working.add(name)
             # Our own refusals say nothing about the service, and a business error says that it is well.
             if result.later and call.timeout and not testing:
                 services.spawn(self._count_late(key, result.later, call.timeout, settings, services))
@@ -132,8 +140,9 @@ class Breaker:
                 self._count(key, result.retryable, settings, services)
             return result
         finally:
-            if testing:
+            if testing and circuit.state == "testing":
                 circuit.move("no word")
+                circuit.until = now()
 
     def _count(self, key: tuple[str, str], failed: bool, settings: BreakerSettings, services: Services) -> None:
         circuit = self._circuits[key]
@@ -199,6 +208,7 @@ class Breaker:
         now = services.clock.monotonic()
         circuit.failed_probes = circuit.failed_probes + 1 if failed else 0
         if circuit.failed_probes >= settings.probe.failures:
+            circuit.working = set()
             self._change(key, circuit, now + settings.open_for, settings, services)
         elif not failed and circuit.state == "open" and now >= circuit.until:
             circuit.move("test")

@@ -22,6 +22,7 @@ from reach_sidecar.api import (
 
 CAPACITY = 16 * limits.MIB
 LARGEST = limits.MIB
+UNSURE_SECONDS = 60.0
 VERSION_SECONDS = 30 * 86400.0
 # Headers that differ between requests and say nothing of who is asking. Any other might.
 _PER_REQUEST = re.compile(
@@ -47,6 +48,8 @@ class Cache:
         # By route: a name for its data that every write changes, and how many writes are under way.
         self._versions: dict[str, str] = {}
         self._writing: dict[str, int] = {}
+        self._unsure_until: dict[str, float] = {}
+        self._clearing: set[str] = set()
 
     @hookimpl
     def check(self, tool: Tool | None, named: bool) -> str | None:
@@ -61,6 +64,8 @@ class Cache:
         route = call.route.name
         ambiguous = call.link is not None and call.link.ambiguous and call.caller.actor is None
         if not (settings and call.is_read) or call.own or ambiguous or self._writing.get(route):
+            return await send(call)
+        if services.clock.monotonic() < self._unsure_until.get(route, 0):
             return await send(call)
         if (version := await self._version(route, services)) is None:
             return await send(call)
@@ -107,35 +112,48 @@ class Cache:
             if services.store.up:
                 [version] = await services.store.peek([f"cache:{route}"], str)
                 return self._versions.get(route, "") + (version or "")
+        self._versions[route] = new_id()
         return None
 
     async def _write(self, call: Call, send: Send, services: Services) -> Result:
         route, result = call.route.name, None
 
-        def clear() -> asyncio.Future[None] | None:
-            self._versions[route] = version = new_id()
-            store = services.store
-            return (
-                store.update(lambda rows: rows.put(f"cache:{route}", version, VERSION_SECONDS))
-                if store.shared
-                else None
-            )
-
-        def ended() -> asyncio.Future[None] | None:
+        def ended(_: object = None) -> None:
             self._writing[route] -= 1
-            return clear()
+            self._clear(route, services)
 
         self._writing[route] = self._writing.get(route, 0) + 1
-        clear()
+        self._clear(route, services)
         try:
             result = await send(call)
         finally:
             if result and result.later:
-                result.later.add_done_callback(lambda _: ended())
-            cleared = clear() if result and result.later else ended()
-        if cleared and services.store.up:
-            await asyncio.wait([cleared])
+                result.later.add_done_callback(ended)
+            else:
+                ended()
+                if result is None or result.delivery == "unknown":
+                    # We have lost sight of it, and the service may yet commit it.
+                    self._unsure_until[route] = services.clock.monotonic() + UNSURE_SECONDS
+        if services.store.shared and services.store.up:
+            await asyncio.wait([services.store.update(lambda rows: None)])  # Other replicas now see the new version.
         return result
+
+    def _clear(self, route: str, services: Services) -> None:
+        self._versions[route] = version = new_id()
+
+        async def again() -> None:
+            await services.clock.sleep(0.25)
+            self._clearing.discard(route)
+            self._clear(route, services)
+
+        def retry_if_lost(done: asyncio.Future[None]) -> None:
+            if not done.cancelled() and done.exception() and route not in self._clearing:
+                self._clearing.add(route)
+                services.spawn(again())
+
+        if services.store.shared:
+            put = services.store.update(lambda rows: rows.put(f"cache:{route}", version, VERSION_SECONDS))
+            put.add_done_callback(retry_if_lost)
 
 
 def _may_write(call: Call) -> bool:

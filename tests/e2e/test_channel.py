@@ -304,12 +304,13 @@ def test_errors_are_not_cached(shop, reach):
 @either_protocol
 def test_any_write_on_the_route_clears_the_cache(shop, reach):
     sidecar = reach(shop.policy(tools=CACHED))
-    for number, (tool, answer) in enumerate([("make", 200), ("make", "reset"), ("make", 500), ("other", 200)]):
+    for number, (tool, answer) in enumerate([("make", 200), ("make", 500), ("other", 200), ("make", "reset")]):
         shop.call(sidecar, "look")
         assert shop.call(sidecar, "look").code == "cached"
         shop.play(answer, 200)
         shop.call(sidecar, tool, {"Reach-Actor": "another"}, n=number)
         assert shop.call(sidecar, "look").code is None, (tool, answer)
+    assert shop.call(sidecar, "look").code is None, "a write that was cut off may commit yet"
 
 
 @either_protocol

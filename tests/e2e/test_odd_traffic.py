@@ -158,7 +158,10 @@ def test_a_reply_that_python_clients_forgive_is_relayed(reach, serve, framing):
     assert httpx.post(reach(policy(serve(sloppy), "http")).url + "/up/x").text == "hi"
 
 
-def test_the_policys_description_replaces_the_agents(reach, running):
+def test_the_policys_descriptions_replace_the_agents(reach, running):
     model = running(ScriptedModel([Say("Hello.")]))
-    ask(reach(policy(model, tools={"refund": {"description": "Pays money back."}})), {"refund": REFUND})
-    assert model.requests[0].json()["tools"][0]["function"]["description"] == "Pays money back."
+    own = {"description": "Pays money back.", "parameters": {"properties": {"amount": {"description": "In cents."}}}}
+    ask(reach(policy(model, tools={"refund": own})), {"refund": REFUND})
+    seen = model.requests[0].json()["tools"][0]["function"]
+    assert seen["description"] == "Pays money back."
+    assert seen["parameters"]["properties"]["amount"] == {"type": "integer", "maximum": 100, "description": "In cents."}

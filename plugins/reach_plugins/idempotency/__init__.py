@@ -47,8 +47,9 @@ class Idempotency:
 
     @hookimpl
     def applies(self, route: Route, tool: Tool | None, hook: str) -> bool:
-        inside_agent = tool is not None and tool.route is None and route.kind == "llm"
-        return tool is not None and tool.effect == "write" and (hook != "judge" or inside_agent)
+        if tool is None:
+            return hook == "wrap" and route.kind == "http"
+        return tool.effect == "write" and (hook != "judge" or (tool.route is None and route.kind == "llm"))
 
     @hookimpl
     async def judge(self, call: Call, settings: repeats.Settings, services: Services) -> Refuse | None:
@@ -61,6 +62,9 @@ class Idempotency:
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: repeats.Settings, services: Services) -> Result:
+        if call.tool is None:
+            _count_undeclared(call, settings, services)
+            return await send(call)
         clock, pause = services.clock, 0.005
         claim = Claim(call, settings, clock.now(), self._ledger.awaited)
         deadline = clock.monotonic() + (call.timeout or LONGEST_WAIT_SECONDS)
@@ -85,7 +89,9 @@ class Idempotency:
         )
         if shadow:
             return await send(call)
-        if decision.action == "replay" and not decision.write.heard:
+        # Once its own session has been told that it is done, a later repeat may be meant.
+        told = decision.action == "duplicate" and decision.write.state == "done" and call.caller.session
+        if not decision.write.heard and (decision.action == "replay" or (told and not decision.write.is_anonymous)):
             call.receipt.then(lambda heard: heard and self._ledger.record(decision.write.id, records.hear, True))
         return result
 
@@ -111,16 +117,17 @@ class Idempotency:
             ledger.awaited.discard(write.id)
             ledger.record(write.id, records.hear, delivered, soon=delivered)
 
-        async def record(result: Result) -> None:
+        async def record(result: Result, resent: bool = decision.action == "resend") -> None:
             try:
                 # Once it is sent, the real result is returned whether or not the store is there to take it.
                 with suppress(StoreError):
-                    await self._ending(write.id, result, claim, resent=decision.action == "resend")
+                    await self._ending(write.id, result, claim, resent)
             finally:
                 ledger.closed(write.id)
 
         async def record_later(later: asyncio.Future[Result]) -> None:
-            await record(await later)
+            # One attempt's late refusal says nothing of the others.
+            await record(await later, decision.action == "resend" or call.attempts > 1)
 
         ledger.opened(write.id, lease)
         ledger.awaited.add(write.id)
@@ -142,6 +149,12 @@ class Idempotency:
             return self._ledger.record(write_id, records.doubt, why, False)
         keep = claim.can_be_replayed and result.rest is None and len(result.body) <= KEPT_BYTES
         return self._ledger.record(write_id, records.finish, Reply.of(result) if keep else None)
+
+
+def _count_undeclared(call: Call, settings: repeats.Settings, services: Services) -> None:
+    """An undeclared write is never merged, but it does come between two writes of its session."""
+    if (session := call.caller.session) and call.request and call.request.method not in ("GET", "HEAD", "OPTIONS"):
+        services.store.update(lambda rows: rows.put(repeats.last_write_key(session), call.id, settings.ttl), soon=True)
 
 
 def _answer(decision: Decision) -> Result:

@@ -1,8 +1,10 @@
 """Is this write a repeat? One transaction decides, and claims the write if it is not."""
 
+import base64
 import re
 from collections.abc import Container
-from typing import Literal, NamedTuple
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
 
 from reach_plugins.idempotency import records
 from reach_plugins.idempotency.records import Reply, Write
@@ -39,13 +41,27 @@ class Decision(NamedTuple):
     reply: Reply | None = None
 
 
-def _fingerprint(call: Call, settings: Settings) -> str:
+def _whose(call: Call) -> list[tuple[str, Any]]:
+    headers = call.request.headers if call.request else api.Headers()
+    whose: list[tuple[str, Any]] = sorted(
+        (name.lower(), value) for name, value in headers.items() if _WHOSE.match(name)
+    )
+    if (token := headers.get("Authorization", "")).count(".") == 2:
+        # A JWT's subject outlasts its rotation. Unverified, it can only keep two callers apart, never join them.
+        with suppress(ValueError, LookupError, TypeError):
+            whose.append(("subject", jsontext.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["sub"]))
+    return whose
+
+
+def _fingerprint(call: Call, settings: Settings, whose: object) -> str:
     whole = dict(call.whole or {"body": call.arguments})
     for field in settings.ignore:
         whole |= {part: field.put(whole[part], MISSING) for part in ("body", "query") if part in whole}
-    headers = call.request.headers.items() if call.request else ()
-    whose = sorted((name.lower(), value) for name, value in headers if _WHOSE.match(name))
-    return jsontext.digest(call.stage, call.tool and call.tool.route, call.name, whole, whose)
+    return jsontext.digest(call.stage == "executing" and call.route.name, call.name, whole, whose)
+
+
+def last_write_key(session: str) -> str:
+    return "last:" + jsontext.digest(session)
 
 
 class Claim:
@@ -53,16 +69,18 @@ class Claim:
         """`awaited` holds the writes of this process whose callers are still there."""
         self._call, self._settings, self._arrived, self._awaited = call, settings, arrived, awaited
         self._link, self._actor = call.link, call.caller.actor
-        self.fingerprint = fingerprint = _fingerprint(call, settings)
+        self.fingerprint = fingerprint = _fingerprint(call, settings, whose := _whose(call))
         self.key = call.request.headers.get(KEY_HEADER) if call.request else None
         self._may_resend = call.route.honours_idempotency_key and settings.mode == "enforce"
         self._ambiguous = bool(call.link and call.caller.session is None)
         session = call.caller.session or (call.link and call.link.session)
         nth = call.link.nth if call.link and settings.scope == "call" else 0
         # The rows that lead to an earlier write: by key, and by being this session's latest twin.
-        self._by_key = self.key and "key:" + jsontext.digest(call.route.name, self._actor, self.key.strip().strip('"'))
+        self._by_key = self.key and "key:" + jsontext.digest(
+            call.route.name, self._actor, whose, self.key.strip().strip('"')
+        )
         self._by_twin = session and "twin:" + jsontext.digest(fingerprint, session, nth)
-        self._last = session and "last:" + jsontext.digest(session)
+        self._last = session and last_write_key(session)
         # A tool with no route is claimed where the model asks and again at an MCP server, as one and the same write.
         self._mark = fingerprint if call.tool and call.tool.route else jsontext.digest(call.name, call.arguments)
         self.keys = [key for key in (self._by_key, self._by_twin, self._last, f"twins:{fingerprint}") if key]

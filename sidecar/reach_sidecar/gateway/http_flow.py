@@ -46,7 +46,7 @@ async def handle(visit: Visit, found: list[list[Candidate]]) -> None:
     request = visit.request
     if not found:
         request.body = await visit.exchange.body()
-        return await undeclared(visit, request.method not in _SAFE)
+        return await _undeclared(visit)
     first = found[0][0][0]
     try:
         request.body = await visit.exchange.read()
@@ -66,7 +66,7 @@ async def handle(visit: Visit, found: list[list[Candidate]]) -> None:
         if await turned_away(visit, refusal, strict=True, event="uninspected", place=visit.route.places[first]):
             return None
     if not chosen:
-        return await undeclared(visit, request.method not in _SAFE)
+        return await _undeclared(visit)
     entry, parts.path = chosen[0]
     return await _execute(visit, entry, parts)
 
@@ -84,7 +84,8 @@ async def _execute(visit: Visit, entry: ToolEntry, parts: Parts) -> None:
     if not isinstance(parts.body, dict | None) and "body" not in entry.tool.argument_names:
         call.flaw = "the request's body is not an object, and the tool has no parameter called body"
     if call.is_write:
-        call.whole = parts.whole()
+        in_headers = [name for name, place in entry.spec.link.items() if place and place.steps[0] == "headers"]
+        call.whole = parts.whole() | {"headers": {name: call.arguments.get(name) for name in in_headers}}
     rewrite = partial(_rewritten, call, entry, parts, visit.route.spec.upstream.prefix)
     execution = Execution(visit.parts, place, call, visit.policy.wording, rewrite)
     await execution.run(lambda result: answer(visit, call, result, place.refusal_status))
@@ -95,15 +96,11 @@ def _rewritten(call: Call, entry: ToolEntry, parts: Parts, prefix: str) -> Reque
     return parts.rewritten(entry.spec.http, prefix, entry.spec.link, call.arguments, call.changed)
 
 
-async def undeclared(visit: Visit, is_write: bool) -> None:
-    if not await denied(visit, is_write):
+async def _undeclared(visit: Visit) -> None:
+    denies = visit.route.denies
+    denied = denies == "all" or (denies == "writes" and any(m not in _SAFE for m in methods_of(visit.request)))
+    if not (denied and await turned_away(visit, UNDECLARED, strict=True, event="verdict")):
         await relay(visit)
-
-
-async def denied(visit: Visit, is_write: bool) -> bool:
-    if visit.route.denies == "none" or (visit.route.denies == "writes" and not is_write):
-        return False
-    return await turned_away(visit, UNDECLARED, strict=True, event="verdict")
 
 
 UNDECLARED = Refusal(

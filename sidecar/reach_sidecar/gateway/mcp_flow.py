@@ -47,7 +47,11 @@ async def _call(visit: Visit, message: Json) -> None:
     call.arguments, call.schema = mcp.arguments_of(message), parts.mcp_schemas.get((route.route.upstream, name))
     call.caller = await visit.caller(lambda: message)
     # The id and `_meta` differ on every try. Answers to the server's questions do not: they make another request.
-    call.whole = {"body": call.arguments, "inputs": mapping(message["params"]).get("inputResponses") if name else None}
+    call.whole = {
+        "body": call.arguments,
+        "url": visit.request.origin + visit.request.target,
+        "inputs": mapping(message["params"]).get("inputResponses") if name else None,
+    }
     reader = ResponseReader(message.get("id"), visit.exchange)
     call.transport = Sender(parts, route, place.outcome, reader)
     deliver = partial(_deliver, visit, call, reader)

@@ -43,7 +43,7 @@ class Sender:
     async def __call__(self, call: Call) -> Result:
         assert call.request
         if call.timeout is None:
-            result = await self._attempt(call, call.request)
+            result = await (self._until_forgotten(call) if call.is_write else self._attempt(call, call.request))
         elif call.is_write:
             attempt = self._parts.services.spawn(self._limited(call, call.timeout + LINGER_SECONDS), finish=True)
             await asyncio.wait([attempt], timeout=call.timeout)
@@ -55,6 +55,19 @@ class Sender:
         else:
             result = await self._limited(call, call.timeout)
         return result
+
+    async def _until_forgotten(self, call: Call) -> Result:
+        """With no timeout, a write may take as long as its caller waits, and a while more."""
+        assert call.request
+        sending, now = True, asyncio.get_running_loop().time
+        try:
+            async with asyncio.timeout(None) as limit:
+                call.receipt.then(lambda _: limit.reschedule(now() + LINGER_SECONDS) if sending else None)
+                return await self._attempt(call, call.request)
+        except TimeoutError:
+            return _unknown(f"no answer came within {LINGER_SECONDS:g} s of its caller leaving")
+        finally:
+            sending = False
 
     async def _limited(self, call: Call, seconds: float) -> Result:
         assert call.request
@@ -100,6 +113,8 @@ class Sender:
             # A conflict is a definite answer, but not proof that nothing was done.
             result.refused = not result.in_doubt and status != 409
             result.retryable = status in (408, 429) or status >= 500
+        elif status in (301, 307, 308):
+            result.refused = True  # It is to be done elsewhere. A 302 or a 303 is also how a form says that it is done.
         sized = result.rest is not None and int(result.headers.get("Content-Length", limits.MIB)) < limits.MIB
         if (
             result.rest

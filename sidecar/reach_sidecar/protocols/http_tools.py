@@ -39,8 +39,8 @@ Links = Mapping[str, Location | None]
 def methods_of(request: Request) -> list[str]:
     """The request's method, and any other that a framework would take it for."""
     methods = [request.method]
-    if request.method == "POST":
-        methods += [request.headers[name].strip().upper() for name in _OVERRIDES if name in request.headers]
+    methods += [request.headers[name].strip().upper() for name in _OVERRIDES if name in request.headers]
+    if "_method=" in request.target:
         methods += [found.upper() for found in re.findall(r"[?&]_method=(\w+)", request.target)]
     return [*methods, "GET"] if request.method == "HEAD" else methods
 

@@ -62,7 +62,7 @@ def test_a_tool_inside_a_namespace_is_edited_by_its_full_name():
     tools = [{"type": "namespace", "name": "shop", "tools": wire.tools("responses")}]
     body = edited("responses", DropTools(("shop.get",)), DescribeTool("shop.now", "The time."), tools=tools)
     assert list(read("responses", body).tools.values()) == [
-        ToolSpec("shop.now", "The time.", wire.SCHEMAS["now"], "shop")
+        ToolSpec("shop.now", "The time.", wire.SCHEMAS["now"], "shop", False)
     ]
 
 
