@@ -1,0 +1,48 @@
+"""What direct routing knows of English and Chinese."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+_NEGATION = re.compile(
+    r"(?ai)\b(?:no|not|never|neither|nor|without|except|instead|stop|cancel|cannot|dont)\b|n't\b|[不没别勿]|无需|取消|除了"
+)
+# 会不会 and 有没有 ask a question, and deny nothing.
+_YES_OR_NO = re.compile(r"(.)[不没]\1")
+_JOINT = re.compile(
+    r"(?ai)\b(?:and|or|but|then|also|plus|if|unless|versus|vs)\b|[&和与或并]|然后|还有|以及|顺便|如果|还是|另外|同时"
+)
+# Words that make a request polite or make it a question, and that change nothing of what is asked for.
+FILLER = (
+    *re.findall(
+        r"\S+",
+        """a an any are at can check could do find for get give hello hey hi how how's hows i i'd in is it it's know let
+        look up me my need of on please pls see show tell thank thanks the there to us want what what's whats would you
+        请问 请 麻烦 你好 您好 谢谢 你 帮我 帮忙 给我 告诉我 我想 我要 想 知道 查询 查看 查查 查 看看 看 一下 下
+        怎么样 怎样 如何 是 什么 多少 的 吗 呢 啊 呀 吧 了 能 可以 有没有 有哪些 有""",
+    ),
+    "would like",
+    "i'd like",
+)
+
+
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).replace("’", "'").split())
+
+
+def is_negated(text: str) -> bool:
+    return _NEGATION.search(_YES_OR_NO.sub("", text)) is not None
+
+
+def is_compound(text: str) -> bool:
+    return _JOINT.search(text) is not None
+
+
+def any_of(phrases: Iterable[str]) -> str:
+    """A pattern for the longest of these phrases. An English one must be whole words; Chinese has no such edges."""
+
+    def whole(phrase: str) -> str:
+        before, after = (char.isascii() and char.isalnum() for char in (phrase[0], phrase[-1]))
+        return "(?<![a-z0-9])" * before + re.escape(phrase) + "(?![a-z0-9])" * after
+
+    return "|".join(map(whole, sorted(filter(None, map(tidy, phrases)), key=len, reverse=True)))
