@@ -1,6 +1,7 @@
 import asyncio
 import hashlib
-from collections.abc import Mapping
+import logging
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -22,7 +23,9 @@ from reach_sidecar.api import (
     jsontext,
 )
 
+log = logging.getLogger("reach")
 FORMAT = 1
+GATHER_SECONDS = 0.02
 MAX_NAME = 200
 SNAPSHOT_SECONDS = 5.0
 
@@ -66,16 +69,39 @@ class Audit:
     def applies(self, tool: Tool | None, hook: str) -> bool:
         return hook != "wrap" or (tool is not None and tool.effect == "write")
 
+    def __init__(self) -> None:
+        self._unwritten: list[tuple[Event, Audit.Settings, float]] = []
+
+    @hookimpl
+    async def lifespan(self, services: Services) -> AsyncIterator[None]:
+        yield
+        self._write(services)
+
     @hookimpl
     def observe(self, event: Event, settings: Settings, services: Services) -> None:
-        services.journal.write(_line(event, settings, services))
+        # Many lines in a row cost half as much each as one line between two requests.
+        if not self._unwritten:
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._write, services)
+        self._unwritten.append((event, settings, services.clock.now()))
+
+    def _write(self, services: Services) -> None:
+        unwritten, self._unwritten = self._unwritten, []
+        for event, settings, at in unwritten:
+            try:
+                services.journal.write(_line(event, settings, at, services))
+            except (TypeError, ValueError):
+                log.exception("an event of plugin %s cannot be written as JSON", event.plugin)
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: Settings, services: Services) -> Result:
         snapshot = settings.snapshot if settings.mode == "enforce" else None
         before = snapshot and await _look(snapshot, call, services)
+        self._write(services)
         event = call.event("attempt", "sending", attempt=call.attempts + 1)
-        if not await services.journal.commit(_line(event, settings, services)) and settings.mode == "enforce":
+        if (
+            not await services.journal.commit(_line(event, settings, services.clock.now(), services))
+            and settings.mode == "enforce"
+        ):
             reason = "the audit cannot be written"
             return Result.refusing(Refusal("unavailable", f"Not sent: {reason}.", reason, retry_after=1), "audit")
         result = await send(call)
@@ -125,10 +151,10 @@ def _listed(fields: tuple[FieldPath, ...], value: Any) -> dict[str, Any]:
     return {field.text: found for field in fields if (found := field.get(value)) is not MISSING}
 
 
-def _line(event: Event, settings: Audit.Settings, services: Services) -> bytes:
+def _line(event: Event, settings: Audit.Settings, at: float, services: Services) -> bytes:
     caller, arguments = event.caller, event.arguments
     line = {
-        "time": datetime.fromtimestamp(services.clock.now(), UTC),
+        "time": datetime.fromtimestamp(at, UTC),
         "event": event.event,
         "status": event.status,
         "id": event.id,

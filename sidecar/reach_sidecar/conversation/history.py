@@ -18,7 +18,7 @@ DISTINCT_TEXT = 40
 
 def is_unique(call_id: str) -> bool:
     """Whether an id looks drawn at random. Some servers count from zero in every reply."""
-    return _RANDOM_ID.search(call_id[:200]) is not None
+    return len(call_id) >= 8 and _RANDOM_ID.search(call_id, 0, 200) is not None
 
 
 def _bytes(text: str) -> bytes:
@@ -60,7 +60,7 @@ class History:
 
     @property
     def has_new_user_message(self) -> bool:
-        return any(message.role == "user" for message in self.messages[self.tail :])
+        return "user" in [message.role for message in self.messages[self.tail :]]
 
     def last_key(self) -> str:
         """The key that the last reply in this history was filed under."""

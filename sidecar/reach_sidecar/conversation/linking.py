@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
@@ -64,16 +65,18 @@ def _loosely(value: Any) -> Any:
     """One form for what a tool's code may spell differently: 5, 5.0 and "5"; null and absent; one item and [it]."""
     if type(value) is int:
         return str(value)
+    if type(value) is str and "." not in value:
+        return value.lower() if value in ("True", "False") else value or None
     if isinstance(value, dict):
         return {key: found for key, item in value.items() if (found := _loosely(item)) is not None} or None
     if isinstance(value, list):
         return _loosely(value[0]) if len(value) == 1 else [_loosely(item) for item in value] or None
-    if value is None or value == "":
+    if value is None:
         return None
     text = jsontext.as_text(value)
     if "." in text and (number := _WHOLE_NUMBER.fullmatch(text)):
         return number[1] + (number[2] or "")
-    return text.lower() if text in ("True", "False") else text
+    return text
 
 
 def _values(call: Call) -> dict[str, Any]:
@@ -81,9 +84,10 @@ def _values(call: Call) -> dict[str, Any]:
 
 
 def _key(tool: str, values: Mapping[str, Any], shape: Shape) -> str:
-    return "link:" + jsontext.digest(tool, shape, [values[name] for name in shape])
+    return "link:" + jsontext.digest(tool, shape, [*map(values.get, shape)])
 
 
+@lru_cache(1024)
 def _shapes_key(tool: str) -> str:
     return "shapes:" + tool[:200].encode(errors="replace").decode()
 

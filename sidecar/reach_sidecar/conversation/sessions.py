@@ -90,7 +90,7 @@ class Sessions:
         state.prompt = history.digest[:32]
         if request.chained_to:
             state.prompt = jsontext.digest(history.digest, request.chained_to, request.appends_upstream and state.at)
-        if history.has_new_user_message or not state.user_turn:
+        if not state.user_turn or history.has_new_user_message:
             state.user_turn = state.prompt
             state.trace = new_id(128)
         state.trace = caller.trace or state.trace

@@ -5,13 +5,13 @@ from dataclasses import replace
 from time import perf_counter
 
 from reach_sidecar import jsontext, limits
-from reach_sidecar.calls import Hold, Refuse
+from reach_sidecar.calls import Call, Hold, Refuse
 from reach_sidecar.conversation.editing import Editor
 from reach_sidecar.conversation.history import History
 from reach_sidecar.conversation.sessions import State
 from reach_sidecar.events import Event, new_id
 from reach_sidecar.gateway.context import Visit
-from reach_sidecar.gateway.execution import answer, new_call, refusal_for
+from reach_sidecar.gateway.execution import answer, refusal_for
 from reach_sidecar.gateway.judging import Judge, Judged
 from reach_sidecar.gateway.outlets import Outlet, StreamOutlet, WholeOutlet
 from reach_sidecar.gateway.own_calls import serve_for_model
@@ -104,9 +104,11 @@ class Asking:
             request = replace(request, headers=encodings.for_new_body(request.headers), body=body)
             if self._rounds:
                 request.headers.popall("Idempotency-Key", None)  # It would get the first reply again.
-        self._call = call = new_call(visit.parts, self._place, None, self._turn.caller, request)
-        call.id = self._turn.id
-        call.transport, call.own = Sender(visit.parts, visit.route), self._rounds > 0
+        turn, transport = self._turn, Sender(visit.parts, visit.route)
+        self._call = call = Call(
+            None, turn.route, caller=turn.caller, id=turn.id, request=request, observe=turn.observe
+        )
+        call.transport, call.timeout, call.own = transport, self._place.timeout, self._rounds > 0
         self._rounds += 1
         self._results.append(result := await self._place.chain(visit.parts.services).send(call))
         return result
@@ -156,11 +158,9 @@ class Asking:
         self._usages.append(reply.usage())
         self._judged = judged = await self._judge(reply.calls) if reply.calls else []
         stops = [item.judgement.stop for item in judged if item.judgement.stop]
-        if (
-            not (stops or any(item.call.served for item in judged))
-            or not reply.continuable
-            or self._rounds >= limits.ROUNDS
-        ):
+        if not (stops or (self._editor.offered and any(item.call.served for item in judged))):
+            return None
+        if not reply.continuable or self._rounds >= limits.ROUNDS:
             return None
         if not all(isinstance(stop, Refuse) and stop.reasks > self._reasks for stop in stops):
             return None
@@ -195,40 +195,45 @@ class Asking:
         return reply
 
     async def _conclude(self, reply: Reply) -> None:
-        judged, upstream_id = self._judged, reply.id
-        unseen: list[Json] = []
+        upstream_id, blocked = reply.id, [item for item in self._judged if item.blocks]
+        unseen = self._replace(reply, blocked) if blocked else []
         # Whether later requests must carry other items in place of the reply that the agent gets.
-        instead = True
-        if blocked := [item for item in judged if item.blocks]:
-            # The user hears of a hold first, since it is theirs to act on.
-            stops = sorted(
-                (i.judgement.stop for i in blocked if i.judgement.stop), key=lambda s: not isinstance(s, Hold)
-            )
-            text = self._visit.policy.wording.say(stops[0].refusal if stops else OUT_OF_ROUNDS)
-            if reply.continuable:
-                unseen = (
-                    reply.results([self._told(item) for item in judged]) + self._request.invent(text, None).as_history()
-                )
-                self._hidden += reply.as_history() + unseen
-            reply.replace_calls(text)
-            for item in judged:
-                stop = item.judgement.stop
-                item.report("held" if isinstance(stop, Hold) else "refused" if stop else "not_run", self._rounds)
-        else:
-            redirected = any(item.judgement.redirect for item in judged)
-            as_written = reply.as_history() if redirected else None
-            for index, (item, (stop, _, mended, name)) in enumerate((item, item.judgement) for item in judged):
-                if name or (mended and not stop):
-                    reply.set_call(index, name, item.call.arguments)
-            if instead := redirected or self._outlet.merged:
-                self._hidden += as_written or reply.as_history()
+        instead = bool(blocked) or self._mend(reply)
         self._event.status = "replaced" if blocked else "ok"
         seen, seen_id = self._prepare(reply)
         if self._hidden:
             self._editor.hide(seen, self._hidden, instead=instead)
         if self._request.chains:
             self._editor.chain(upstream_id if upstream_id != seen_id else None, unseen)
-        await self._deliver(reply, seen, seen_id, [] if blocked else judged)
+        await self._deliver(reply, seen, seen_id, [] if blocked else self._judged)
+
+    def _replace(self, reply: Reply, blocked: list[Judged]) -> list[Json]:
+        """End the turn on a fixed text in place of the calls. Returns the history that the model has yet to see."""
+        # The user hears of a hold first, since it is theirs to act on.
+        stops = sorted(filter(None, (item.judgement.stop for item in blocked)), key=lambda s: not isinstance(s, Hold))
+        text, unseen = self._visit.policy.wording.say(stops[0].refusal if stops else OUT_OF_ROUNDS), []
+        if reply.continuable:
+            unseen = reply.results([self._told(item) for item in self._judged])
+            unseen += self._request.invent(text, None).as_history()
+            self._hidden += reply.as_history() + unseen
+        reply.replace_calls(text)
+        for item in self._judged:
+            stop = item.judgement.stop
+            item.report("held" if isinstance(stop, Hold) else "refused" if stop else "not_run", self._rounds)
+        return unseen
+
+    def _mend(self, reply: Reply) -> bool:
+        """Write the mends into the reply. True if the model's history must then differ from the agent's."""
+        as_written = None
+        for index, item in enumerate(self._judged):
+            stop, _, mended, name = item.judgement
+            if name:
+                as_written = as_written or reply.as_history()
+            if name or (mended and not stop):
+                reply.set_call(index, name, item.call.arguments)
+        if differs := bool(as_written or self._outlet.merged):
+            self._hidden += as_written or reply.as_history()
+        return differs
 
     async def _answer(self, draft: Draft | None, plugin: str, own: Answer) -> bool:
         """Reply in the model's place. False if a guard stops the plugin's call: the model is then asked."""

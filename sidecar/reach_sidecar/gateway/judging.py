@@ -37,13 +37,8 @@ class Judged(msgspec.Struct):
 
 class Judge:
     def __init__(self, visit: Visit, turn: Turn, state: State, editor: Editor, unlisted: bool) -> None:
-        self._visit, self._turn, self._state, self._served, self._unlisted = (
-            visit,
-            turn,
-            state,
-            editor.offered,
-            unlisted,
-        )
+        self._visit, self._turn, self._state = visit, turn, state
+        self._served, self._unlisted = editor.offered, unlisted
 
     async def __call__(self, proposals: list[Proposal]) -> list[Judged]:
         twins: dict[str, int] = {}

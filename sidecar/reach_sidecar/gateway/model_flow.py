@@ -1,15 +1,18 @@
 """A request to a model: whose conversation it is, and what plugins make of it before it is sent."""
 
+from collections.abc import Sequence
 from functools import cache
 
 from reach_sidecar.conversation.editing import Editor
 from reach_sidecar.conversation.history import History
+from reach_sidecar.conversation.sessions import State
 from reach_sidecar.events import Caller
 from reach_sidecar.gateway.asking import Asking
 from reach_sidecar.gateway.context import Visit, descriptions, json_or_none
 from reach_sidecar.gateway.execution import uninspected
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.protocols import encodings
+from reach_sidecar.protocols.dialect import ModelRequest
 from reach_sidecar.protocols.models import Dialect
 from reach_sidecar.turns import Answer, Edit, Turn
 
@@ -40,18 +43,20 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     if known and state.calls and (notes := await parts.links.notes(state.calls)):
         tail = enumerate(request.messages[history.tail :], history.tail)
         told = [(at, notes[message.call_id]) for at, message in tail if message.call_id in notes]
-    edits: list[Edit] = []
-    own = None
-    if chain.request_editors or visit.route.describes:
-        turn.lookup = lambda name: visit.route.places[visit.policy.names.get(name)].view
-        turn.constraints, turn.chained, turn.earlier_calls = (
-            cache(request.constraints),
-            request.chains,
-            state.names or {},
-        )
-        asked = await chain.edit_request(turn)
-        edits = [*([] if turn.tools_fixed else descriptions(visit.route, turn)), *(edit for _, edit in asked)]
-        own = next(((plugin, edit) for plugin, edit in asked if isinstance(edit, Answer)), None)
+    edits, own = (
+        await _edits(visit, request, turn, state) if chain.request_editors or visit.route.describes else ((), None)
+    )
     draft = await editor.apply(edits, told)
     turn.dropped = editor.dropped
     return await Asking(visit, dialect, request, turn, history, state, editor).run(draft, own)
+
+
+async def _edits(
+    visit: Visit, request: ModelRequest, turn: Turn, state: State
+) -> tuple[Sequence[Edit], tuple[str, Answer] | None]:
+    """What the policy and the plugins would change, and a plugin's own answer, if one has any."""
+    turn.lookup = lambda name: visit.route.places[visit.policy.names.get(name)].view
+    turn.constraints, turn.chained, turn.earlier_calls = cache(request.constraints), request.chains, state.names or {}
+    asked = await visit.route.places[None].chain(visit.parts.services).edit_request(turn)
+    edits = [*([] if turn.tools_fixed else descriptions(visit.route, turn)), *(edit for _, edit in asked)]
+    return edits, next(((plugin, edit) for plugin, edit in asked if isinstance(edit, Answer)), None)

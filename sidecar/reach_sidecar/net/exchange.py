@@ -12,7 +12,7 @@ from reach_sidecar import limits
 from reach_sidecar.limits import TooLarge
 from reach_sidecar.messages import Broken, Headers, Result, Stream
 from reach_sidecar.net.headers import head_bytes
-from reach_sidecar.net.wire import Wire
+from reach_sidecar.net.wire import Wire, write_soon
 from reach_sidecar.protocols.urls import Origin
 
 # A body up to this size is read before it is sent on, so that a request that never left can be tried again.
@@ -151,7 +151,7 @@ class Exchange:
             head = self._head(result, headers)
             if len(result.body) > SMALL_REPLY and not bodiless:
                 return await self.finish(head + result.body)
-            self._transport().write(head if bodiless else head + result.body)
+            write_soon(self._transport(), head if bodiless else head + result.body)
             self.done = True
             return None
         try:

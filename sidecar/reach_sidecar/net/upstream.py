@@ -15,6 +15,7 @@ from reach_sidecar.net.connection import Connection
 from reach_sidecar.net.dialling import dial, proxy_login, system_trust
 from reach_sidecar.net.failures import cut_off, not_connected
 from reach_sidecar.net.headers import end_to_end, head_bytes
+from reach_sidecar.net.wire import write_soon
 from reach_sidecar.protocols.urls import origin_at
 
 # Servers close idle connections after 2 s and more. A request that crosses the close may or may not have arrived,
@@ -107,7 +108,7 @@ class Upstream:
     ) -> Result:
         body, upload = request.body, None
         connection.expect(request.method)
-        connection.transport.write(head + body if isinstance(body, bytes) else head)
+        write_soon(connection.transport, head + body if isinstance(body, bytes) else head)
         if not isinstance(body, bytes):
             # A server may answer before it has read everything.
             upload = asyncio.create_task(_upload(connection, body, "Content-Length" not in request.headers, False))

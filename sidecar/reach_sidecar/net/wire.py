@@ -8,6 +8,19 @@ from reach_sidecar.messages import Broken
 HIGH_WATER = 256 * 1024
 
 
+def write_soon(transport: asyncio.Transport, data: bytes) -> None:
+    """Write once the other requests that are ready have had their turn.
+
+    A system call between two requests empties the processor's caches, so under load they are cheaper in a row.
+    """
+    asyncio.get_running_loop().call_soon(_write, transport, data)
+
+
+def _write(transport: asyncio.Transport, data: bytes) -> None:
+    if not transport.is_closing():
+        transport.write(data)
+
+
 class Wire(asyncio.Protocol):
     transport: asyncio.Transport
 

@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from reach_sidecar import jsontext
 from reach_sidecar.events import new_id
+from reach_sidecar.limits import Unreadable
 from reach_sidecar.protocols import dialect
 from reach_sidecar.protocols.dialect import NOTHING, Json, argument_text, count, mapping, objects, string
 from reach_sidecar.turns import Message, Proposal, ToolSpec, Usage, text_of
@@ -17,11 +18,30 @@ _ROLES: dict[str, Any] = {"user": "user", "assistant": "assistant", "tool": "too
 CALL_KEYS = ("tool_calls", "function_call")
 
 
+class _Function(msgspec.Struct, gc=False):
+    name: str | None = None
+    arguments: Any = None
+    input: str | None = None
+
+
+class _Call(msgspec.Struct, gc=False):
+    id: Any = ""
+    function: _Function | None = None
+    custom: _Function | None = None
+
+    def proposal(self) -> Proposal:
+        call_id, function = self.id if isinstance(self.id, str) else "", self.function
+        if function and (function.name or function.arguments):
+            return Proposal(call_id, function.name or "", argument_text(function.arguments))
+        custom = self.custom or _Function()
+        return Proposal(call_id, custom.name or "", custom.input or "", True)
+
+
 class _Message(msgspec.Struct, gc=False):
     role: str = ""
     content: Raw = NOTHING
-    tool_calls: Any = None
-    function_call: Any = None
+    tool_calls: list[_Call] | None = None
+    function_call: _Function | None = None
     tool_call_id: Any = ""
 
 
@@ -48,11 +68,10 @@ def _calls_in(tool_calls: Any, function_call: Any) -> list[Json]:
 
 
 def _proposal(call: Json) -> Proposal:
-    if not filled(call.get("function")):
-        custom = call["custom"]
-        return Proposal(string(call.get("id")), string(custom.get("name")), string(custom.get("input")), True)
-    function = mapping(call.get("function"))
-    return Proposal(string(call.get("id")), string(function.get("name")), argument_text(function.get("arguments")))
+    try:
+        return msgspec.convert(call, _Call).proposal()
+    except msgspec.ValidationError as error:
+        raise Unreadable(f"a call in it has a field of the wrong type ({error})") from None
 
 
 class ChatRequest(dialect.ModelRequest):
@@ -65,8 +84,10 @@ class ChatRequest(dialect.ModelRequest):
         self.messages = messages = []
         for at, item in enumerate(request.messages):
             message = Message(_ROLES.get(item.role, "system"), item.content, at, at + 1)
-            if item.tool_calls or item.function_call:
-                message.calls = [_proposal(call) for call in _calls_in(item.tool_calls, item.function_call)]
+            if item.tool_calls:
+                message.calls = [call.proposal() for call in item.tool_calls]
+            elif item.function_call and item.function_call.name:
+                message.calls = [_Call("", item.function_call).proposal()]
             elif message.role == "tool":
                 message.call_id = string(item.tool_call_id)
             messages.append(message)

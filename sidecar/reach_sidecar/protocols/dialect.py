@@ -45,7 +45,7 @@ def count(value: Any) -> int:
 
 def argument_text(value: Any) -> str:
     """Some servers send arguments already parsed, or not at all."""
-    return "" if value is None else jsontext.as_text(value)
+    return value if isinstance(value, str) else "" if value is None else jsontext.as_text(value)
 
 
 def as_object(text: str) -> Json:
@@ -270,7 +270,7 @@ class ModelRequest(ABC):
 
     dialect: ClassVar[str]
     history_key: ClassVar[str] = "messages"
-    _toolsets: ClassVar[Lru[bytes, "Toolset"]]
+    _toolsets: ClassVar[Lru[tuple[int, bytes], tuple[Raw, "Toolset"]]]
 
     model = ""
     streamed = False
@@ -306,11 +306,12 @@ class ModelRequest(ABC):
             raise Unreadable("it is nested too deeply") from None
 
     def _toolset(self, raw: Raw) -> "Toolset":
-        key = bytes(raw)
-        found = self._toolsets.get(key)
-        if found is None:
-            tools = objects(jsontext.loads(key)) if key else []
-            found = self._toolsets.put(key, Toolset(self.specs(tools)), len(key) + 256)
+        # Comparing the bytes is ten times quicker than hashing them.
+        key = (len(raw), bytes(memoryview(raw)[-256:]))
+        known, found = self._toolsets.get(key) or (None, None)
+        if found is None or known != raw:
+            found = Toolset(self.specs(objects(jsontext.loads(raw)) if raw else []))
+            self._toolsets.put(key, (raw.copy(), found), len(raw) + 512)
         return found
 
     @abstractmethod
