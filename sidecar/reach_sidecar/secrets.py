@@ -39,13 +39,17 @@ class Secret(Parsed):
             raise ValueError("write a secret as ${file:/path/to/it} or ${env:NAME}")
         return cls(text)
 
-    def reveal(self) -> Revealed:
-        """The value as it is now, so that a rotated file needs no restart."""
+    def reveal(self, *, plain_is_secret: bool = True) -> Revealed:
+        """The value as it is now, so that a rotated file needs no restart.
+
+        Turn `plain_is_secret` off where text with no reference in it is harmless, as an API version is.
+        """
         if self._cached is None or time.monotonic() - self._read_at > REREAD_SECONDS:
             parts = [_read(*reference) for reference in _REFERENCE.findall(self._template)]
             values = iter(parts)
             text = _REFERENCE.sub(lambda _: next(values), self._template)
-            self._cached = Revealed(text, tuple(parts or [re.sub(r"(?i)^(bearer|basic|token) +", "", text)]))
+            plain = [re.sub(r"(?i)^(bearer|basic|token) +", "", text)]
+            self._cached = Revealed(text, tuple(parts or (plain if plain_is_secret else ())))
             self._read_at = time.monotonic()
             BlankingFormatter.learn(*self._cached.parts)
         return self._cached

@@ -245,6 +245,16 @@ def test_cached_tokens_have_their_own_price_and_a_large_cap_is_written_in_full(s
     assert "2000000 tokens" in sidecar.audit(route="raw", status="answered")[0]["reason"]
 
 
+def test_a_model_with_no_price_does_not_lift_the_cap_on_cost(reach, upstream):
+    prices = {"another": {"input": 1, "output": 1}, "dear": {"input": 9, "output": 9}}
+    sidecar = reach(
+        wire.policy(wire.route("m", "llm", upstream.url), plugins={"budget": {"max_cost": 5, "prices": prices}})
+    )
+    upstream.play(wire.whole(wire.completion("chat", Say("Hello.")) | {"usage": {"prompt_tokens": 1000000}}))
+    url, headers = f"{sidecar.url}/m/v1/chat/completions", wire.JSON | a_session()
+    assert [wire.send(url, wire.question("chat"), headers).refusal[1] for _ in range(2)] == [None, "budget_exceeded"]
+
+
 @wire.every_dialect
 @pytest.mark.parametrize("own", [{}, {"temperature": 0.9}], ids=["unset", "set"])
 def test_the_temperature_is_pinned_on_every_request(talk, model, dialect, own):

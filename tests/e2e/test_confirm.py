@@ -128,7 +128,7 @@ def test_asking_twice_makes_one_approval(desk):
 
 def test_the_question_shows_no_line_break_or_reordering_that_the_model_wrote(desk):
     chat = desk.chat()
-    chat.hold(Use("refund_http", {"payee": "x\n\u202e" + "y" * 5000, "amount": 500}))
+    chat.hold(Use("refund_http", {"payee": "x\n\u202e" + "y" * 3000, "amount": 500}))
     assert chat.text.isprintable()
     assert "amount: 500" in chat.text
 

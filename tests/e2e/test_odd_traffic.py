@@ -165,3 +165,14 @@ def test_the_policys_descriptions_replace_the_agents(reach, running):
     seen = model.requests[0].json()["tools"][0]["function"]
     assert seen["description"] == "Pays money back."
     assert seen["parameters"]["properties"]["amount"] == {"type": "integer", "maximum": 100, "description": "In cents."}
+
+
+def test_a_plain_header_beside_a_key_is_not_blanked_in_replies(reach, serve):
+    async def echo(received):
+        return web.json_response({"version": received.headers["Api-Version"], "key": received.headers["Api-Key"]})
+
+    keys = {"headers": {"Api-Version": "2024-06-20", "Api-Key": "written-out"}}
+    sidecar = reach(
+        {"version": 1, "routes": [{"name": "up", "upstream": serve(echo).url, "plugins": {"credentials": keys}}]}
+    )
+    assert httpx.get(sidecar.url + "/up/x").json() == {"version": "2024-06-20", "key": "[redacted]"}

@@ -110,7 +110,9 @@ class Budget:
             return
         read, cached, written = (details[kind + "_tokens"] for kind in ("input", "cached", "output"))
         prices, model, cost = settings.prices, details["model"], 0.0
-        if price := prices.get(model) or next((prices[name] for name in prices if fnmatchcase(model, name)), None):
+        # A model that has no price counts at the highest, so that a new snapshot's name does not lift a cap.
+        dearest = max(prices.values(), key=lambda price: price.output, default=None)
+        if price := prices.get(model) or next((prices[name] for name in prices if fnmatchcase(model, name)), dearest):
             cached_price = price.input if price.cached is None else price.cached
             cost = max(0, (read - cached) * price.input + cached * cached_price + written * price.output) / 1e6
             details["cost"] = round(cost, 9)

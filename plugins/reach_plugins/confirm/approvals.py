@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from reach_plugins.confirm.triggers import Approver, Rules, as_it_came, summary
+from reach_plugins.confirm.triggers import Approver, Rules, as_it_came, is_shown_whole, summary
 from reach_sidecar.api import Call, Caller, Event, Rows, jsontext
 
 State = Literal["pending", "approved", "denied", "released", "spent"]
@@ -23,6 +23,7 @@ _NEXT: dict[tuple[State, str], State] = {
 # A record outlives its approval, so that the model can be told of its expiry and a repeat is still known.
 AFTERLIFE_SECONDS = 86400.0
 PER_SESSION = 16
+_EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
 class Approval(msgspec.Struct, omit_defaults=True):
@@ -96,9 +97,11 @@ def session_key(session: str) -> str:
 
 
 def exact_key(call: Call) -> str:
-    """One tool, exact arguments, one session and one actor."""
+    """One tool, exact arguments, one session and one actor. Identical calls of one reply each need their own."""
     said = (call.flaw, as_it_came(call)) if call.flaw else call.arguments
-    return "asked:" + jsontext.digest(call.name, said, call.caller.session, call.caller.actor)
+    return "asked:" + jsontext.digest(
+        call.name, said, call.caller.session, call.caller.actor, call.link.nth if call.link else 0
+    )
 
 
 def ask(rows: Rows, call: Call, rules: Rules, reason: str, now: float) -> tuple[Approval, str]:
@@ -114,6 +117,11 @@ def ask(rows: Rows, call: Call, rules: Rules, reason: str, now: float) -> tuple[
             released.state = "released"
         if released and _covers(released, call) and _take(rows, released, call, "spend", now):
             return released, "go"
+        if released and released.holder == link.id and not _covers(released, call):
+            released.move(rows, "refund", now)
+            reason += "; the request sets a parameter that the approved call left out"
+    elif link and link.ambiguous:
+        reason += "; several conversations made this call at once, and only Reach-Session can tell them apart"
     found = load(rows, rows.get(key := exact_key(call), str))
     if found and not (link and found.at < link.since):
         # A tool with no route sends us no request, so its approval is spent as its call goes to the agent.
@@ -121,14 +129,8 @@ def ask(rows: Rows, call: Call, rules: Rules, reason: str, now: float) -> tuple[
         if _take(rows, found, call, "release" if routed else "spend", now):
             rows.put(f"released:{call.id}", found.id, found.ttl)
             return found, "go"
-        state = found.state_at(now)
-        if (
-            state == "spent"
-            and routed
-            and call.is_write
-            and link
-            and (link.user_turn == found.user_turn or not found.heard)
-        ):
+        state, same_turn = found.state_at(now), link is not None and link.user_turn == found.user_turn
+        if state == "spent" and routed and call.is_write and (same_turn or not found.heard):
             # Its request will get the first result. Should it count as a new write after all, it is held then.
             return found, "repeat"
         if state in ("pending", "denied"):
@@ -139,7 +141,7 @@ def ask(rows: Rows, call: Call, rules: Rules, reason: str, now: float) -> tuple[
 def _covers(approval: Approval, call: Call) -> bool:
     """The tool's code may add fields of its own to a request, but not values that the model could have chosen."""
     left_out = jsontext.loads(approval.left_out)
-    given = {name: value for name, value in call.arguments.items() if name in left_out and value not in (None, "")}
+    given = {name: value for name, value in call.arguments.items() if name in left_out and value not in _EMPTY}
     same = all(
         jsontext.as_text(value).lower() == jsontext.as_text(left_out[name]).lower() for name, value in given.items()
     )
@@ -155,29 +157,11 @@ def _take(rows: Rows, approval: Approval, call: Call, step: str, now: float) -> 
 
 
 def _new(rows: Rows, key: str, call: Call, rules: Rules, reason: str, now: float) -> Approval:
-    route = (call.tool and call.tool.route) or call.route.name
-    arguments, ttl = jsontext.dumps(call.arguments), float(rules.ttl)
-    approval = Approval(
-        call.id,
-        key,
-        route,
-        call.name or "",
-        arguments,
-        call.caller,
-        summary(call),
-        reason,
-        rules.approvers,
-        now,
-        ttl,
-        now + ttl,
-    )
-    if (
-        isinstance(call.schema, dict)
-        and isinstance(call.arguments, dict)
-        and isinstance(known := call.schema.get("properties"), dict)
-    ):
-        defaults = {name: part.get("default") if isinstance(part, dict) else None for name, part in known.items()}
-        approval.left_out = jsontext.dumps({name: defaults[name] for name in defaults.keys() - call.arguments.keys()})
+    route, ttl = (call.tool and call.tool.route) or call.route.name, float(rules.ttl)
+    # A user can be asked only in a model's reply, and only about what they are shown. Else it falls to an operator.
+    approvers = rules.approvers if call.stage == "proposed" and is_shown_whole(call) else ("operator",)
+    about = (route, call.name or "", jsontext.dumps(call.arguments), call.caller, summary(call), reason)
+    approval = Approval(call.id, key, *about, approvers, now, ttl, now + ttl, left_out=_left_out(call))
     approval.save(rows)
     rows.put(key, approval.id, 2 * ttl + AFTERLIFE_SECONDS)
     rows.put(f"pending:{approval.id}", approval.id, ttl)
@@ -185,6 +169,16 @@ def _new(rows: Rows, key: str, call: Call, rules: Rules, reason: str, now: float
         earlier = rows.get(session_key(session), list[str]) or []
         rows.put(session_key(session), [*earlier, approval.id][-PER_SESSION:], 2 * ttl + AFTERLIFE_SECONDS)
     return approval
+
+
+def _left_out(call: Call) -> bytes:
+    known = call.schema.get("properties") if isinstance(call.schema, dict) else None
+    if not (isinstance(known, dict) and isinstance(call.arguments, dict)):
+        return b"{}"
+    empty = [name for name in known | call.arguments if call.arguments.get(name) in _EMPTY]
+    return jsontext.dumps(
+        {name: part.get("default") if isinstance(part := known.get(name), dict) else None for name in empty}
+    )
 
 
 def conclude(rows: Rows, approval_id: str, holder: str, outcome: Literal["refund", "heard"], now: float) -> None:

@@ -25,9 +25,11 @@ WATCH, ASKED, TOLD = "confirm.watch", "confirm.asked", "confirm.told"
 
 def sentence(call: Call, approval: Approval, rules: Rules, standard: str, language: str) -> str:
     """What the user reads in place of a held call. Its reference also keeps two like conversations apart."""
-    if "chat" in approval.approvers and call.turn and not call.flaw:
+    asks = "chat" in approval.approvers
+    if call.turn:
         # The user is shown only the first held call of a reply, so that is the only one that they can confirm.
-        call.turn.kept.setdefault(ASKED, approval.id)
+        call.turn.kept.setdefault(ASKED, approval.id if asks else None)
+    if asks:
         standard = (rules.question or QUESTIONS[language]).replace("{summary}", approval.summary)
     return f"{standard} (#{approval.id})"
 
@@ -86,4 +88,5 @@ async def _news(turn: Turn, session: str, services: Services) -> list[Edit]:
 
 def _newsworthy(approval: Approval, now: float) -> str | None:
     state = "denied" if approval.state == "denied" else approval.state_at(now)
-    return state if state in _NEWS and approval.state != "released" else None
+    # Once a call has had the approval, the model has acted on it, whatever came of that.
+    return state if state in _NEWS and (approval.holder is None or state == "denied") else None

@@ -9,7 +9,8 @@ from msgspec import Meta
 from reach_sidecar import api
 from reach_sidecar.api import Call, Duration, Expression, ExpressionError, Secret, jsontext
 
-SUMMARY_CHARS = 1000
+# Arguments up to the first size are shown whole. Longer ones are cut to about the second.
+WHOLE_CHARS, SUMMARY_CHARS = 4000, 1000
 Approver = Literal["operator", "chat"]
 
 
@@ -86,8 +87,17 @@ def as_it_came(call: Call) -> Any:
     return call.whole or call.text
 
 
+def is_shown_whole(call: Call) -> bool:
+    return not call.flaw and len(jsontext.dumps(call.arguments).decode()) <= WHOLE_CHARS
+
+
 def summary(call: Call) -> str:
     """The call on one line. A model wrote its values, so nothing in them may hide, reorder or fake the rest."""
+    if is_shown_whole(call) and isinstance(call.arguments, dict):
+        pairs = [
+            f"{_name(key, WHOLE_CHARS)}: {jsontext.dumps(value).decode()}" for key, value in call.arguments.items()
+        ]
+        return f"{_name(call.name or '')} ({_plain(', '.join(pairs), 8 * WHOLE_CHARS)})"
     if call.flaw:
         shown = f"{_plain(jsontext.dumps(as_it_came(call)).decode())}; {call.flaw}"
     elif isinstance(call.arguments, dict):
@@ -98,12 +108,12 @@ def summary(call: Call) -> str:
         ]
         shown = ", ".join(pairs if sum(map(len, pairs)) <= SUMMARY_CHARS else sorted(pairs, key=len))
     else:
-        shown = _plain(jsontext.dumps(call.arguments).decode())
-    return f"{_name(call.name or '')} ({_plain(shown, 2 * SUMMARY_CHARS)})"
+        shown = _plain(jsontext.dumps(call.arguments).decode(), WHOLE_CHARS)
+    return f"{_name(call.name or '')} ({_plain(shown, 8 * WHOLE_CHARS if is_shown_whole(call) else 2 * SUMMARY_CHARS)})"
 
 
-def _name(text: str) -> str:
-    return text if re.fullmatch(r"[\w.-]{1,100}", text) else _plain(jsontext.dumps(text).decode(), 100)
+def _name(text: str, most: int = 100) -> str:
+    return text if re.fullmatch(r"[\w.-]{1,100}", text) else _plain(jsontext.dumps(text).decode(), most)
 
 
 def _plain(text: str, most: int = SUMMARY_CHARS) -> str:

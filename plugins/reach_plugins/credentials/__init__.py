@@ -11,6 +11,7 @@ from reach_sidecar.api import Call, Refusal, Request, Result, Route, Secret, Sec
 log = logging.getLogger("reach")
 # A service may go on echoing a secret after it has been rotated.
 REMEMBERED = 16
+_KEY_LIKE = re.compile(r"(?i)auth|key|token|secret|pass|cookie|sig|cred|session|code")
 _MODEL_KEYS = ("Authorization", "X-Api-Key", "Api-Key", "X-Goog-Api-Key")
 
 
@@ -74,12 +75,12 @@ class Credentials:
     def _signed(self, request: Request, route: Route, settings: Keys, token: str | None) -> Request:
         secrets = [token] if token else []
 
-        def reveal(secret: Secret) -> str:
-            text, parts = secret.reveal()
+        def reveal(name: str, secret: Secret) -> str:
+            text, parts = secret.reveal(plain_is_secret=bool(_KEY_LIKE.search(name)))
             secrets.extend(parts)
             return text
 
-        added = {name: reveal(secret) for name, secret in settings.headers.items()}
+        added = {name: reveal(name, secret) for name, secret in settings.headers.items()}
         added |= {"Authorization": f"Bearer {token}"} if token else {}
         if not all(value.isprintable() for value in added.values()):
             raise SecretError("a header's secret holds a line break or another control character")
@@ -92,7 +93,9 @@ class Credentials:
         if settings.query:
             path, _, query = target.partition("?")
             pairs = [p for p in query.split("&") if p and unquote_plus(p.partition("=")[0]) not in settings.query]
-            pairs += [f"{quote(name)}={quote(reveal(secret), safe='')}" for name, secret in settings.query.items()]
+            pairs += [
+                f"{quote(name)}={quote(reveal(name, secret), safe='')}" for name, secret in settings.query.items()
+            ]
             target = f"{path}?{'&'.join(pairs)}"
         known = self._secrets.get(route.name, ())
         if not all(secret in known for secret in secrets):

@@ -72,7 +72,7 @@ class Tokens:
 
 
 def _request(oauth: OAuth) -> Request:
-    client_id, secret = oauth.client_id.reveal().text, oauth.client_secret.reveal().text
+    client_id, secret = oauth.client_id.reveal(plain_is_secret=False).text, oauth.client_secret.reveal().text
     form = {"grant_type": "client_credentials", "scope": oauth.scope, "audience": oauth.audience}
     headers = {"Content-Type": "application/x-www-form-urlencoded", "Accept": "application/json"}
     if oauth.auth == "body":

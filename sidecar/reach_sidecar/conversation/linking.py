@@ -161,13 +161,9 @@ class Links:
             call.linking = "ambiguous: several conversations made this call"
         else:
             call.linking = "model call"
-            own = entry.caller if given.actor is None else given
-            call.caller = Caller(
-                given.session or link.session,
-                own.actor,
-                given.trace or entry.caller.trace,
-                own.roles or entry.caller.roles,
-            )
+            own = entry.caller
+            session, trace = given.session or link.session, given.trace or own.trace
+            call.caller = Caller(session, given.actor or own.actor, trace, given.roles or own.roles)
 
         def finish(state: State) -> None:
             def mark(rows: _Rows) -> None:
@@ -203,6 +199,8 @@ def _choose(entries: list[Entry], given: Caller, now: float) -> Entry | None:
     """Pick the call that a request carries out, and mark it as taken."""
     if given.actor:
         entries = [entry for entry in entries if entry.caller.actor in (None, given.actor)]
+    if given.roles:
+        entries = [entry for entry in entries if not entry.caller.roles or {*entry.caller.roles} == {*given.roles}]
     if given.session:
         entries = [e for e in entries if e.link.session == given.session] or [e for e in entries if e.minted]
     if given.trace:
