@@ -131,6 +131,26 @@ def test_a_tools_own_settings_follow_the_nearest_call_when_ids_are_reused(reach,
     assert (second, pages) == (BIG, ["W00001", "X00001"])
 
 
+@wire.every_dialect
+@pytest.mark.parametrize("order", [1, -1], ids=["long first", "long last"])
+def test_two_calls_of_one_reply_with_the_same_id_each_keep_their_own_result(sidecar, model, dialect, order):
+    model.play([[Use("get", {"id": 1}, "call_0"), Use("get", {"id": 2}, "call_0")], DONE])
+    agent = wire.Agent(dialect, f"{sidecar.url}/on", False)
+    agent.ask()
+    texts = [BIG, "short"][::order]
+    agent.history += {
+        "chat": [{"role": "tool", "tool_call_id": "call_0", "content": text} for text in texts],
+        "responses": [{"type": "function_call_output", "call_id": "call_0", "output": text} for text in texts],
+        "anthropic": [
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "call_0", "content": t} for t in texts]}
+        ],
+    }[dialect]
+    agent.ask()
+    long, short = results(model)[::order]
+    assert short == "short"
+    assert len(long) <= 2000
+
+
 def history(*outputs):
     calls = [{"id": f"c{n}", "function": {"name": "get", "arguments": '{"id":1}'}} for n in range(len(outputs))]
     answers = [{"role": "tool", "tool_call_id": f"c{n}", "content": output} for n, output in enumerate(outputs)]
@@ -240,8 +260,8 @@ def test_recorded_conversations_only_grow_across_a_restart_and_a_reload(reach, s
                 return turns + 1
         return 0
 
-    def advance(turns):
-        for turn in turns:
+    def advance(name, count=None):
+        for turn in islice(replays[name], count):
             [sent] = map(json.loads, turn.forwarded)
             before = last.get(name, sent)
             assert sent["tools"] == before["tools"], name
@@ -253,11 +273,11 @@ def test_recorded_conversations_only_grow_across_a_restart_and_a_reload(reach, s
     sidecar, last = reach(policy(True)), {}
     replays = {each["id"]: replay(each, f"{sidecar.url}/m", service) for each in chosen}
     for each in chosen:
-        advance(islice(replays[name := each["id"]], first_cut(each)))
+        advance(each["id"], first_cut(each))
     sidecar.stop()
     sidecar.start()
     for name in replays:
-        advance(islice(replays[name], 2))
+        advance(name, 2)
     assert sidecar.reload(policy({"max_chars": 500, "envelope": True}))
     for name in replays:
-        advance(replays[name])
+        advance(name)
