@@ -23,7 +23,8 @@ tools:                                # all run inside the agent
         rules:
           - keywords: [weather, forecast, temperature, rain, raining, snow, snowing, sunny, hot, cold, warm, windy,
                        天气, 气温, 温度, 下雨, 下雪, 有雨, 多少度, 几度, 冷, 热]
-            ignore: [like, will, be, going, looking, outside, report, "'s", 预报, 情况, 会不会, 会, 在, 冷不冷, 热不热]
+            ignore: [in, at, for, "on", like, will, be, going to, looking, outside, report, "'s",
+                     预报, 情况, 会不会, 会, 在, 冷不冷, 热不热]
             arguments:
               city:
                 values: &cities       # each value, and other phrases for it
@@ -62,7 +63,7 @@ tools:                                # all run inside the agent
       router:
         rules:
           - keywords: [flight, flights, 航班, 机票, 飞机]
-            ignore: [search, list, available, which, leaving, "'s", 搜索, 搜, 找, 从]
+            ignore: ["on", for, search, list, available, which, leaving, "'s", 搜索, 搜, 找, 从]
             arguments:
               origin: {patterns: ["from {values}", "{values}(?= to |到|飞|去|至)"], values: *cities}
               destination: {patterns: ["to {values}", "(?:到|飞往|飞|去|至){values}"], values: *cities}
@@ -75,8 +76,9 @@ tools:                                # all run inside the agent
     plugins:
       router:
         rules:
-          - keywords: [date, what day, which day, day of the week, 几号, 几月几号, 几月几日, 日期, 星期几, 周几, 礼拜几]
-            ignore: [of the week, will, be, "'s"]
+          - keywords: [the date, "'s date", what date, what day, which day, day of the week,
+                       几号, 几月几号, 几月几日, 日期, 星期几, 周几, 礼拜几]
+            ignore: ["on", of the week, will, be, "'s"]
             arguments:
               day: {patterns: *day_patterns, values: *days, default: today}
 

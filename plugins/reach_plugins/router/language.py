@@ -12,22 +12,28 @@ _YES_OR_NO = re.compile(r"(.)[不没]\1")
 _JOINT = re.compile(
     r"(?ai)\b(?:and|or|but|then|also|plus|if|unless|versus|vs)\b|[&和与或并]|然后|还有|以及|顺便|如果|还是|另外|同时"
 )
-# Words that make a request polite or make it a question, and that change nothing of what is asked for.
+# Words that make a request polite or make it a question. Prepositions and possessives are not among them, since
+# "check in for my flight" is not "check a flight".
 FILLER = (
     *re.findall(
         r"\S+",
-        """a an any are at can check could do find for get give hello hey hi how how's hows i i'd in is it it's know let
-        look up me my need of on please pls see show tell thank thanks the there to us want what what's whats would you
-        请问 请 麻烦 你好 您好 谢谢 你 帮我 帮忙 给我 告诉我 我想 我要 想 知道 查询 查看 查查 查 看看 看 一下 下
-        怎么样 怎样 如何 是 什么 多少 的 吗 呢 啊 呀 吧 了 能 可以 有没有 有哪些 有""",
+        """a an any are can check could do find get give hello hey hi how how's hows i i'd is it it's me need please pls
+        see show tell the there us want what what's whats would you
+        请问 请 麻烦 你好 您好 你 帮我 帮忙 给我 告诉我 我想 想 知道 查询 查看 查查 查 看看 看 一下 下
+        怎么样 怎样 如何 是 什么 多少 的 吗 呢 啊 呀 吧 能 可以 有没有 有哪些 有""",
     ),
-    "would like",
-    "i'd like",
+    *("would like", "i'd like", "let me know", "look up", "to know", "to see", "for me"),
 )
+# Only at the end is thanks part of a request.
+_THANKS = re.compile(r"(?i)(?:\bthanks|\bthank you|谢谢)[.!。]*$")
 
 
 def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).replace("’", "'").split())
+
+
+def without_thanks(text: str) -> str:
+    return _THANKS.sub("", text)
 
 
 def is_negated(text: str) -> bool:

@@ -88,7 +88,7 @@ def route(request: str, matchers: Sequence[Matcher], *, opening: bool) -> Routed
     """`opening` is whether the request is its conversation's first."""
     if len(request) > MAX_CHARS:
         return Routed(None, f"the request is over {MAX_CHARS} characters")
-    text = language.tidy(request)
+    text = language.without_thanks(language.tidy(request))
     if language.is_negated(text):
         return Routed(None, "the request is negated")
     if language.is_compound(text):

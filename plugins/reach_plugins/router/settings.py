@@ -48,7 +48,7 @@ class Group(api.Section, frozen=True):
 
 class Routing(api.Settings, frozen=True):
     # For a route.
-    keep: Annotated[int, Meta(ge=1)] | None = 8
+    keep: Annotated[int, Meta(ge=1)] | None = 10
     groups: dict[str, Group] = {}
     # For a tool.
     keywords: tuple[str, ...] = ()

@@ -13,6 +13,8 @@ QUERY_CHARS = 1500
 MIN_SCORE = 1.5
 # The best tool left out may score this share of it.
 MAX_RUNNER_UP = 0.4
+# A tool that scores under this share of it has only a stray word in common with the request.
+MIN_SHARE = 0.15
 # The best tool must have this share of the request's words. Steps that it does not explain may need tools that
 # share no word with the request, so a request in steps needs more.
 MIN_COVER, MIN_COVER_IN_STEPS = 0.25, 0.45
@@ -47,7 +49,7 @@ def choose(index: Index, messages: Sequence[Message], candidates: Collection[str
     cover, least = index.cover(best, query), MIN_COVER_IN_STEPS if in_steps else MIN_COVER
     if cover < least:
         return Shortlist(None, f"{best} covers {cover:.0%} of the request, which is under {least:.0%}", ranked)
-    names = {name for name, _ in ranked[:keep]}
+    names = {name for name, score in ranked[:keep] if score >= MIN_SHARE * top}
     # One server's tools are used together, as in load and then analyse.
     for server in {_server(name) for name, _ in ranked[:2]} - {""}:
         if len(siblings := [name for name in candidates if _server(name) == server]) <= 3 * keep:
