@@ -10,9 +10,11 @@ from reach_sidecar import jsontext
 from reach_sidecar.conversation.history import History, checksum
 from reach_sidecar.conversation.memory import Memory
 from reach_sidecar.conversation.sessions import DAY, EDITED_TTL, Splice, State
-from reach_sidecar.protocols.dialect import Draft, Item, Json, ModelRequest, opened
+from reach_sidecar.protocols.dialect import ModelRequest
+from reach_sidecar.protocols.draft import Draft, Item, opened
 from reach_sidecar.protocols.history_items import adopt_arguments, order_results
 from reach_sidecar.protocols.tool_list import edit_tools
+from reach_sidecar.protocols.values import Json
 from reach_sidecar.turns import (
     DropTools,
     Edit,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from reach_sidecar import jsontext
 from reach_sidecar.events import Caller
-from reach_sidecar.protocols.dialect import as_object
+from reach_sidecar.protocols.values import as_object
 from reach_sidecar.turns import Message
 
 # Eight or more letters and digits, mixed: `call_x7Kp2mQa`, and not `get_order:0` or `call_00000017`.

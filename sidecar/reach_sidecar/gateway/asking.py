@@ -10,8 +10,9 @@ from reach_sidecar.conversation.editing import Editor
 from reach_sidecar.conversation.history import History
 from reach_sidecar.conversation.sessions import State
 from reach_sidecar.events import Event, new_id
+from reach_sidecar.gateway.answering import answer
 from reach_sidecar.gateway.context import Visit
-from reach_sidecar.gateway.execution import answer, refusal_for
+from reach_sidecar.gateway.execution import refusal_for
 from reach_sidecar.gateway.judging import Judge, Judged
 from reach_sidecar.gateway.outlets import Outlet, StreamOutlet, WholeOutlet
 from reach_sidecar.gateway.own_calls import serve_for_model
@@ -19,8 +20,10 @@ from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.messages import Broken, Result
 from reach_sidecar.protocols import encodings
-from reach_sidecar.protocols.dialect import Draft, Json, ModelRequest, Reply
+from reach_sidecar.protocols.dialect import ModelRequest, Reply
+from reach_sidecar.protocols.draft import Draft
 from reach_sidecar.protocols.models import Dialect
+from reach_sidecar.protocols.values import Json
 from reach_sidecar.refusals import Refusal
 from reach_sidecar.turns import Answer, Message, Proposal, Turn, Usage
 

@@ -5,9 +5,10 @@ from collections.abc import Awaitable
 
 from reach_sidecar.calls import Call
 from reach_sidecar.gateway import http_flow, mcp_flow, model_flow
+from reach_sidecar.gateway.answering import answer, refuse, turn_down, turned_away, uninspected
 from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.engine import RunningEngine
-from reach_sidecar.gateway.execution import answer, new_call, refuse, turn_down, turned_away, uninspected
+from reach_sidecar.gateway.execution import new_call
 from reach_sidecar.gateway.routing import Router, Unroutable
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import Unreadable

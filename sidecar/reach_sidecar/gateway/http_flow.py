@@ -5,8 +5,9 @@ from functools import partial
 
 from reach_sidecar.calls import Call
 from reach_sidecar.cel import ExpressionError
+from reach_sidecar.gateway.answering import answer, relay, turned_away, uninspected
 from reach_sidecar.gateway.context import Visit
-from reach_sidecar.gateway.execution import Execution, answer, new_call, relay, turned_away, uninspected
+from reach_sidecar.gateway.execution import Execution, new_call
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import TooLarge
 from reach_sidecar.messages import Request

@@ -7,14 +7,15 @@ from typing import Any
 from reach_sidecar import jsontext, limits
 from reach_sidecar.calls import Call
 from reach_sidecar.gateway import http_flow, mcp_lists
+from reach_sidecar.gateway.answering import answer, relay, uninspected
 from reach_sidecar.gateway.context import Visit, json_or_none
-from reach_sidecar.gateway.execution import Execution, answer, new_call, relay, uninspected
+from reach_sidecar.gateway.execution import Execution, new_call
 from reach_sidecar.gateway.mcp_reading import ResponseReader
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import Headers, Result
 from reach_sidecar.protocols import encodings, mcp, sse
-from reach_sidecar.protocols.dialect import Json, mapping
+from reach_sidecar.protocols.values import Json, mapping
 
 
 async def handle(visit: Visit) -> None:

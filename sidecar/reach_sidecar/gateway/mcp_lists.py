@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 from reach_sidecar import jsontext
+from reach_sidecar.gateway.answering import answer
 from reach_sidecar.gateway.context import Visit, descriptions, json_or_none
-from reach_sidecar.gateway.execution import Execution, answer, new_call
+from reach_sidecar.gateway.execution import Execution, new_call
 from reach_sidecar.gateway.mcp_reading import ResponseReader
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.messages import Result
 from reach_sidecar.protocols import sse
-from reach_sidecar.protocols.dialect import Json, mapping, objects, spec_of, string
+from reach_sidecar.protocols.dialect import spec_of
 from reach_sidecar.protocols.tool_list import describe
+from reach_sidecar.protocols.values import Json, mapping, objects, string
 from reach_sidecar.turns import Answer, DescribeTool, DropTools, Turn
 
 

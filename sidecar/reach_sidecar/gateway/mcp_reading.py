@@ -14,7 +14,7 @@ from reach_sidecar.messages import Broken, Headers, Result
 from reach_sidecar.net.exchange import Exchange
 from reach_sidecar.net.failures import cut_off
 from reach_sidecar.protocols import encodings, mcp, sse
-from reach_sidecar.protocols.dialect import Json, mapping
+from reach_sidecar.protocols.values import Json, mapping
 
 END_SECONDS = 0.02
 

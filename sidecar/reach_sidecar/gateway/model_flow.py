@@ -7,9 +7,9 @@ from reach_sidecar.conversation.editing import Editor
 from reach_sidecar.conversation.history import History
 from reach_sidecar.conversation.sessions import State
 from reach_sidecar.events import Caller
+from reach_sidecar.gateway.answering import uninspected
 from reach_sidecar.gateway.asking import Asking
 from reach_sidecar.gateway.context import Visit, descriptions, json_or_none
-from reach_sidecar.gateway.execution import uninspected
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.protocols import encodings
 from reach_sidecar.protocols.dialect import ModelRequest

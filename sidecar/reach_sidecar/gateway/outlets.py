@@ -14,7 +14,9 @@ from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.messages import Broken, Headers, Result
 from reach_sidecar.net.exchange import Exchange
 from reach_sidecar.protocols import encodings, sse
-from reach_sidecar.protocols.dialect import ModelRequest, Reply, Stream, summed
+from reach_sidecar.protocols.dialect import ModelRequest, Reply
+from reach_sidecar.protocols.splicing import Stream
+from reach_sidecar.protocols.values import summed
 from reach_sidecar.turns import Usage
 
 # After a finish reason: how long calls wait for the stream's true end, and how long its last events may take.

@@ -4,7 +4,8 @@ from reach_sidecar import jsontext
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.policy.compiled import Policy, is_glob
 from reach_sidecar.policy.typed import suggest
-from reach_sidecar.protocols.dialect import mapping, objects, spec_of
+from reach_sidecar.protocols.dialect import spec_of
+from reach_sidecar.protocols.values import mapping, objects
 from reach_sidecar.turns import Message, ToolSpec, Turn
 
 

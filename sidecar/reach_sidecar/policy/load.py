@@ -17,7 +17,7 @@ from reach_sidecar.policy.layers import Layer, bind, mode_of, read_layer
 from reach_sidecar.policy.source import Fault, Node, PolicyError
 from reach_sidecar.policy.spec import PolicySpec, RouteSpec, ToolSpec, Upstream
 from reach_sidecar.policy.typed import BAD, Converter, fields_of, suggest
-from reach_sidecar.protocols.dialect import mapping
+from reach_sidecar.protocols.values import mapping
 from reach_sidecar.refusals import CODES, Wording
 from reach_sidecar.settings import Section
 

@@ -9,7 +9,8 @@ from msgspec import Raw
 from reach_sidecar import jsontext
 from reach_sidecar.events import new_id
 from reach_sidecar.protocols import dialect
-from reach_sidecar.protocols.dialect import NOTHING, Json, argument_text, count, mapping, objects, string
+from reach_sidecar.protocols.draft import NOTHING, opened
+from reach_sidecar.protocols.values import Json, argument_text, as_object, count, mapping, objects, string, with_text
 from reach_sidecar.turns import Message, Proposal, ToolSpec, Usage, text_of
 
 
@@ -78,12 +79,12 @@ class AnthropicRequest(dialect.ModelRequest):
         if call_id is None or append:
             # Text after the results is the user's voice; inside a result, the model would distrust it.
             blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
-            item["content"] = dialect.with_text(blocks, text, append)
+            item["content"] = with_text(blocks, text, append)
             item["content"].sort(key=lambda block: mapping(block).get("type") != "tool_result")
             return
         for block in objects(content):
             if block.get("tool_use_id") == call_id:
-                block["content"] = dialect.with_text(block.get("content"), text, append)
+                block["content"] = with_text(block.get("content"), text, append)
 
     def read_reply(self, document: Json) -> "AnthropicReply":
         return AnthropicReply(document)
@@ -121,11 +122,11 @@ class AnthropicReply(dialect.Reply):
 
     def as_history(self) -> list[Json]:
         blocks = [
-            block | {"input": dialect.as_object(argument_text(block["input"]))} if "input" in block else block
+            block | {"input": as_object(argument_text(block["input"]))} if "input" in block else block
             for block in self.blocks
             if block.get("type") != "text" or block.get("text")  # The API refuses an empty text block.
         ]
-        return [dialect.opened({"role": "assistant", "content": blocks})]
+        return [opened({"role": "assistant", "content": blocks})]
 
     def results(self, answers: Sequence[tuple[str, bool]]) -> list[Json]:
         blocks = [

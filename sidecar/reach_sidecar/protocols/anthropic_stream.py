@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.protocols import dialect, sse
 from reach_sidecar.protocols.anthropic import AnthropicReply
-from reach_sidecar.protocols.dialect import Json, argument_text, count, mapping, objects, string
+from reach_sidecar.protocols.splicing import Stream
+from reach_sidecar.protocols.values import Json, argument_text, count, mapping, objects, string, summed
 
 # For each kind of delta: the block's field that it adds to, and its own field that holds the piece.
 _DELTAS = {
@@ -16,7 +17,7 @@ _DELTAS = {
 }
 
 
-class AnthropicStream(dialect.Stream):
+class AnthropicStream(Stream):
     def __init__(self) -> None:
         # How many blocks the agent has from earlier rounds.
         self._offset = 0
@@ -74,7 +75,7 @@ class AnthropicStream(dialect.Stream):
             if kind == "message_start":
                 return b""
             if kind == "message_delta":
-                value = value | {"usage": dialect.summed(self.earlier_usage, self._message.get("usage"))}
+                value = value | {"usage": summed(self.earlier_usage, self._message.get("usage"))}
             if "index" in value:
                 value = value | {"index": count(value["index"]) + self._offset}
         return event if event and not self.round else sse.event(value, string(kind))

@@ -11,7 +11,8 @@ from reach_sidecar import jsontext
 from reach_sidecar.events import new_id
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.protocols import dialect
-from reach_sidecar.protocols.dialect import NOTHING, Json, argument_text, count, mapping, objects, string
+from reach_sidecar.protocols.draft import NOTHING, opened
+from reach_sidecar.protocols.values import Json, argument_text, count, mapping, objects, sendable, string, with_text
 from reach_sidecar.turns import Message, Proposal, ToolSpec, Usage, text_of
 
 _ROLES: dict[str, Any] = {"user": "user", "assistant": "assistant", "tool": "tool", "function": "tool"}
@@ -101,7 +102,7 @@ class ChatRequest(dialect.ModelRequest):
         return {"type": "function", "function": dialect.function_entry(spec)}
 
     def amend(self, item: Json, call_id: str | None, text: str, append: bool) -> None:
-        item["content"] = dialect.with_text(item.get("content"), text, append)
+        item["content"] = with_text(item.get("content"), text, append)
 
     def read_reply(self, document: Json) -> "ChatReply":
         return ChatReply(document)
@@ -141,7 +142,7 @@ class ChatReply(dialect.Reply):
 
     def as_history(self) -> list[Json]:
         # Strict servers refuse the empty fields, and the `index`, that they themselves wrote.
-        fields = dialect.opened(self._message).items()
+        fields = opened(self._message).items()
         message = {
             key: value
             for key, value in fields
@@ -152,7 +153,7 @@ class ChatReply(dialect.Reply):
             call["id"] = call.get("id") or f"call_{at}"
             if function := mapping(call.get("function")):
                 call.setdefault("type", "function")
-                function["arguments"] = dialect.sendable(argument_text(function.get("arguments")))
+                function["arguments"] = sendable(argument_text(function.get("arguments")))
         return [{"role": "assistant", "content": None if self.calls else ""} | message]
 
     def results(self, answers: Sequence[tuple[str, bool]]) -> list[Json]:
@@ -175,7 +176,7 @@ class ChatReply(dialect.Reply):
         for choice in self.choices:
             if _calls_of(choice):
                 message = {key: value for key, value in choice["message"].items() if key not in CALL_KEYS}
-                message["content"] = dialect.with_text(message.get("content"), text, append=True)
+                message["content"] = with_text(message.get("content"), text, append=True)
                 choice |= {"message": message, "finish_reason": "stop"}
 
 

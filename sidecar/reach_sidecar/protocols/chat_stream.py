@@ -5,7 +5,8 @@ from typing import Any
 from reach_sidecar import jsontext
 from reach_sidecar.protocols import dialect, sse
 from reach_sidecar.protocols.chat import CALL_KEYS, ChatReply, filled
-from reach_sidecar.protocols.dialect import Json, count, mapping, objects, string
+from reach_sidecar.protocols.splicing import Stream
+from reach_sidecar.protocols.values import Json, as_object, count, mapping, objects, string, summed
 
 
 class _Choice:
@@ -56,7 +57,7 @@ def _opens_another(call: Json, call_id: Any, function: Json) -> bool:
         return bool(call_id != call["id"])
     so_far = _whole(mapping(call.get("function")))
     text = string(so_far.get("arguments"))
-    is_whole = text.rstrip().endswith("}") and (text == "{}" or bool(dialect.as_object(text)))
+    is_whole = text.rstrip().endswith("}") and (text == "{}" or bool(as_object(text)))
     return is_whole and bool(function.get("arguments") or function.get("name") != so_far.get("name"))
 
 
@@ -88,7 +89,7 @@ def _joined(values: list[Any]) -> Any:
     return merged
 
 
-class ChatStream(dialect.Stream):
+class ChatStream(Stream):
     def __init__(self) -> None:
         self._role_sent: set[int] = set()
         self._head: Json = {}
@@ -146,7 +147,7 @@ class ChatStream(dialect.Stream):
         if not self.round:
             return event or sse.event(value)
         if value.get("usage"):
-            value = value | {"usage": dialect.summed(self.earlier_usage, value["usage"])}
+            value = value | {"usage": summed(self.earlier_usage, value["usage"])}
         return sse.event(value | {"id": self.id} if value.get("id") else value)
 
     def _chunk(self, index: int, delta: Json, finish_reason: Any = None) -> bytes:

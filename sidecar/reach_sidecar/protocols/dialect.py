@@ -1,126 +1,26 @@
-"""What a model dialect must know. The engine's handling of turns is written once, against these three classes."""
+"""What a model dialect must know of requests and replies. The engine handles turns once, against these classes."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Raw
 
 from reach_sidecar import jsontext, limits
-from reach_sidecar.limits import TooLarge, Unreadable
+from reach_sidecar.limits import Unreadable
 from reach_sidecar.lru import Lru
-from reach_sidecar.protocols import sse
+from reach_sidecar.protocols.draft import Draft
+from reach_sidecar.protocols.values import (
+    Json,
+    as_object,
+    mapping,
+    objects,
+    string,
+    summed,
+)
 from reach_sidecar.turns import Message, Proposal, ToolSpec, Usage
-
-T = TypeVar("T")
-Json = dict[str, Any]
-# An entry of a request's history: the agent's own bytes, or a value of ours.
-Item = Raw | Json
-# Each token comes in an event of a few hundred bytes, so this is room for some 500,000 of them.
-STREAM_BYTES = 128 * limits.MIB
-NOTHING = Raw(b"")
-
-_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_items = msgspec.json.Decoder(list[Raw]).decode
-
-
-def objects(value: Any) -> list[Json]:
-    """The objects in what should be a list of them."""
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
-
-
-def mapping(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
-
-
-def string(value: Any) -> str:
-    return value if isinstance(value, str) else ""
-
-
-def count(value: Any) -> int:
-    return value if isinstance(value, int) else 0
-
-
-def argument_text(value: Any) -> str:
-    """Some servers send arguments already parsed, or not at all."""
-    return value if isinstance(value, str) else "" if value is None else jsontext.as_text(value)
-
-
-def as_object(text: str) -> Json:
-    """Arguments for a history that goes upstream again. Servers reject one whose arguments do not parse."""
-    try:
-        return mapping(jsontext.load_arguments(text))
-    except Unreadable:
-        return {}
-
-
-def sendable(text: str) -> str:
-    return text if as_object(text) else "{}"
-
-
-def summed(first: Any, second: Any) -> Any:
-    """Two usage objects added up field by field, whatever fields the provider has."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        return {key: summed(first.get(key), second.get(key)) for key in second | first}
-    if type(first) in (int, float) and type(second) in (int, float):
-        return first + second
-    return first if second is None else second
-
-
-def with_text(content: Any, text: str, append: bool, part_type: str = "text") -> Any:
-    """Content with its text replaced or added to. Images and cache marks stay."""
-    if not isinstance(content, list):
-        return f"{content}\n\n{text}" if append and content else text
-    if append:
-        return [*content, {"type": part_type, "text": text}]
-    texts = [part for part in objects(content) if "text" in part]
-    others = [part for part in objects(content) if "text" not in part]
-    return [(texts[-1] if texts else {"type": part_type}) | {"text": text}, *others]
-
-
-def split(data: bytes | Raw, decode: Callable[[bytes | Raw], T]) -> T:
-    """An object's or a list's members, each as the bytes it came as wherever msgspec can skip over them."""
-    try:
-        return decode(data)
-    except msgspec.DecodeError:
-        value = jsontext.loads(data)
-        members: Any = (
-            {key: Raw(jsontext.dumps(item)) for key, item in value.items()}
-            if isinstance(value, dict)
-            else [Raw(jsontext.dumps(item)) for item in value]
-        )
-        return members  # type: ignore[no-any-return]
-
-
-class Draft:
-    """A request being edited. What is not edited keeps its bytes and its place."""
-
-    def __init__(self, body: bytes, history_key: str) -> None:
-        self.fields: Json = split(body, _fields)
-        self._key = history_key
-        history = self.fields.get(history_key, NOTHING)
-        opening = bytes(memoryview(history)[:1])
-        self.history: list[Item] = list(split(history, _items)) if opening == b"[" else []
-        if opening == b'"':
-            self.history.append({"role": "user", "content": history})
-
-    def value(self, name: str) -> Any:
-        found = self.fields.get(name)
-        return jsontext.loads(found) if isinstance(found, Raw) else found
-
-    def members(self, name: str) -> list[Raw]:
-        found = self.fields.get(name, NOTHING)
-        return split(found, _items) if bytes(memoryview(found)[:1]) == b"[" else []
-
-    def encode(self) -> bytes:
-        return jsontext.dumps(self.fields | {self._key: self.history})
-
-
-def opened(item: Item) -> Json:
-    """An item as a value of our own, to change."""
-    return mapping(jsontext.loads(item if isinstance(item, Raw) else jsontext.dumps(item)))
 
 
 class Reply(ABC):
@@ -183,86 +83,6 @@ class Reply(ABC):
         if earlier:
             self.document["usage"] = summed(earlier, self.document.get("usage"))
             self.changed = True
-
-
-class Stream(ABC):
-    """Makes one stream for the agent out of one or more from the model.
-
-    Events pass as they come until the first piece of a call. From there all are held, to keep their order.
-    """
-
-    def __init__(self) -> None:
-        self.round = 0
-        # All the text that the agent has been sent, and the usage of the rounds that it will not see.
-        self.shown: list[str] = []
-        self.earlier_usage: Any = None
-        # The reply id that the agent was given.
-        self.id = ""
-        self._reset()
-
-    def _reset(self) -> None:
-        self.held: list[tuple[bytes, Json | None]] = []
-        self._size = 0
-        # `finished`: the model has said that it is done. `ended`: no event can follow. `failed`: with an error.
-        self.finished = self.ended = self.failed = False
-
-    def take(self, event: bytes) -> bytes:
-        """Absorb an event, and return what the agent gets now."""
-        data = sse.data_of(event)
-        value = None if data is None else sse.json_of(data)
-        if data is not None or self.held:
-            self._size += len(event)
-            if self._size > STREAM_BYTES:
-                raise TooLarge("the streamed reply", STREAM_BYTES)
-        if value is None:
-            self.ended |= data is not None and data.startswith(b"[DONE]")
-        if (value is not None and self._absorb(value)) or self.held:
-            self.held.append((event, value))
-            return b""
-        return self._forward(event, value)
-
-    def release(self, reply: Reply) -> bytes:
-        """The held events: as they came if nothing changed, else written anew from `reply`."""
-        held, self.held = self.held, []
-        if reply.changed:
-            return self._rewrite(held, reply)
-        return b"".join([self._forward(event, value) for event, value in held])
-
-    def errors(self) -> bytes:
-        """The held events that report an error."""
-        return b"".join(
-            event for event, value in self.held if value and (value.get("error") or value.get("type") == "error")
-        )
-
-    def next_round(self, rejected: Reply) -> bytes:
-        """Drop what is held, and return what closes the parts that the agent has begun to receive."""
-        closing = self._close_round()
-        self.earlier_usage = summed(self.earlier_usage, rejected.document.get("usage"))
-        self.round += 1
-        self._reset()
-        return closing
-
-    @abstractmethod
-    def _absorb(self, value: Json) -> bool:
-        """Add an event to the reply, and say whether it must be held."""
-
-    @abstractmethod
-    def _forward(self, event: bytes, value: Json | None) -> bytes:
-        """An event as the agent gets it: the same bytes in the first round, renumbered in later ones."""
-
-    @abstractmethod
-    def _rewrite(self, held: list[tuple[bytes, Json | None]], reply: Reply) -> bytes: ...
-
-    @abstractmethod
-    def _close_round(self) -> bytes: ...
-
-    @abstractmethod
-    def reply(self) -> Reply:
-        """This round's reply, as far as it has come."""
-
-    @abstractmethod
-    def play(self, reply: Reply) -> bytes:
-        """The events of a reply that the sidecar wrote, as this round."""
 
 
 class ModelRequest(ABC):

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from reach_sidecar.protocols.dialect import Item, Json, argument_text, as_object, mapping, objects, opened, string
+from reach_sidecar.protocols.draft import Item, opened
+from reach_sidecar.protocols.values import Json, argument_text, as_object, mapping, objects, string
 from reach_sidecar.turns import Proposal
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from reach_sidecar import jsontext
 from reach_sidecar.messages import Headers, Request
 from reach_sidecar.protocols import encodings
-from reach_sidecar.protocols.dialect import Json, mapping, string
+from reach_sidecar.protocols.values import Json, mapping, string
 
 
 def is_call(message: Any) -> bool:

@@ -7,9 +7,10 @@ from reach_sidecar.protocols.anthropic import AnthropicRequest
 from reach_sidecar.protocols.anthropic_stream import AnthropicStream
 from reach_sidecar.protocols.chat import ChatRequest
 from reach_sidecar.protocols.chat_stream import ChatStream
-from reach_sidecar.protocols.dialect import ModelRequest, Stream
+from reach_sidecar.protocols.dialect import ModelRequest
 from reach_sidecar.protocols.responses import ResponsesRequest
 from reach_sidecar.protocols.responses_stream import ResponsesStream
+from reach_sidecar.protocols.splicing import Stream
 from reach_sidecar.protocols.urls import Segments
 
 

@@ -10,7 +10,8 @@ from msgspec import Raw
 from reach_sidecar import jsontext
 from reach_sidecar.events import new_id
 from reach_sidecar.protocols import dialect
-from reach_sidecar.protocols.dialect import NOTHING, Json, argument_text, count, mapping, objects, string
+from reach_sidecar.protocols.draft import NOTHING, opened
+from reach_sidecar.protocols.values import Json, argument_text, count, mapping, objects, sendable, string, with_text
 from reach_sidecar.turns import Message, Proposal, ToolSpec, Usage, text_of
 
 # The items that the agent must carry out, and the field that holds their arguments.
@@ -113,7 +114,7 @@ class ResponsesRequest(dialect.ModelRequest):
 
     def amend(self, item: Json, call_id: str | None, text: str, append: bool) -> None:
         key = "output" if "output" in item else "content"
-        item[key] = dialect.with_text(item.get(key), text, append, "input_text")
+        item[key] = with_text(item.get(key), text, append, "input_text")
 
     def read_reply(self, document: Json) -> "ResponsesReply":
         return ResponsesReply(document)
@@ -172,7 +173,7 @@ class ResponsesReply(dialect.Reply):
         return Usage(count(usage.get("input_tokens")), count(usage.get("output_tokens")), count(cached))
 
     def as_history(self) -> list[Json]:
-        items = [dialect.opened(item) for item in self.output]
+        items = [opened(item) for item in self.output]
         # Reasoning that the provider neither stored nor handed over cannot be sent back, nor the ids tied to it.
         if self.document.get("store") is False and any(map(_is_bare_reasoning, items)):
             items = [item | {"id": OURS} for item in items if not _is_bare_reasoning(item)]
@@ -180,7 +181,7 @@ class ResponsesReply(dialect.Reply):
             if OURS in string(item.get("id")):
                 del item["id"]
             if item.get("type") == "function_call":
-                item["arguments"] = dialect.sendable(argument_text(item.get("arguments")))
+                item["arguments"] = sendable(argument_text(item.get("arguments")))
         return items
 
     def results(self, answers: Sequence[tuple[str, bool]]) -> list[Json]:

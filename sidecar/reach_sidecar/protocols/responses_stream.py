@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from reach_sidecar.protocols import dialect, sse
-from reach_sidecar.protocols.dialect import Json, argument_text, count, mapping, objects, string
 from reach_sidecar.protocols.responses import CALLS, ResponsesReply, is_call, proposal
+from reach_sidecar.protocols.splicing import Stream
+from reach_sidecar.protocols.values import Json, argument_text, as_object, count, mapping, objects, string, summed
 
 _OPENINGS = ("response.created", "response.in_progress", "response.queued")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
@@ -28,7 +29,7 @@ class _Slot:
         self.sent = False
 
 
-class ResponsesStream(dialect.Stream):
+class ResponsesStream(Stream):
     def __init__(self) -> None:
         self._offset = 0
         self._sequence = -1
@@ -101,7 +102,7 @@ class ResponsesStream(dialect.Stream):
         if kind in _ENDINGS and self.round:
             # The SDK allows a stream one id. The conversation remembers which one the provider knows.
             response = mapping(value.get("response"))
-            usage = dialect.summed(self.earlier_usage, response.get("usage"))
+            usage = summed(self.earlier_usage, response.get("usage"))
             output = self._earlier + objects(response.get("output"))
             value["response"] = response | {"id": self.id, "usage": usage, "output": output}
         return sse.event(value, kind)
@@ -157,7 +158,7 @@ class ResponsesStream(dialect.Stream):
 def _agree(copies: set[str], judged: str) -> bool:
     # An item may open with empty arguments, and a server may space its copies differently.
     others = copies - {"", "{}", judged}
-    return all(dialect.as_object(copy) == (dialect.as_object(judged) or None) for copy in others)
+    return all(as_object(copy) == (as_object(judged) or None) for copy in others)
 
 
 def _assembled(slot: _Slot) -> Json:

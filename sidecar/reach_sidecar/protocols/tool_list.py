@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from reach_sidecar.protocols.dialect import Draft, Item, Json, ModelRequest, mapping, objects, opened, string
+from reach_sidecar.protocols.dialect import ModelRequest
+from reach_sidecar.protocols.draft import Draft, Item, opened
+from reach_sidecar.protocols.values import Json, mapping, objects, string
 from reach_sidecar.turns import DescribeTool, DropTools, OfferTool, ToolEdit
 
 
