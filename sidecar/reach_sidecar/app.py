@@ -8,7 +8,7 @@ import os
 import secrets
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,12 +20,13 @@ from reach_sidecar.gateway.engine import RunningEngine
 from reach_sidecar.gateway.front import Gateway
 from reach_sidecar.gateway.routing import Router
 from reach_sidecar.journal import FileJournal
+from reach_sidecar.net import trust
 from reach_sidecar.net.ca import Authority
 from reach_sidecar.net.listener import Listener, bind
 from reach_sidecar.policy.load import BUILT_IN
 from reach_sidecar.policy.watch import PolicyFile
 from reach_sidecar.services import Services
-from reach_sidecar.state import StateFolder
+from reach_sidecar.state import StateFolder, publish
 from reach_sidecar.store.open import open_store
 
 log = logging.getLogger("reach")
@@ -47,6 +48,8 @@ class Options:
     # After SIGTERM: how long new requests are still taken, and how long those in progress then have.
     grace: float = 0
     drain: float = 25
+    # Where to put the certificates that the agent must trust.
+    publish: Path | None = None
     default_proxy: Callable[[str], str | None] = lambda origin: None
 
 
@@ -88,10 +91,11 @@ async def running(options: Options) -> AsyncIterator[Running]:
         try:
             state = StateFolder(options.state)
             authority = Authority(state)
-            key, token = (
-                _secret(state, "REACH_HASH_KEY", "hash.key"),
-                _secret(state, "REACH_ADMIN_TOKEN", "admin.token"),
-            )
+            if options.publish:
+                publish(options.publish / "ca.crt", authority.file.read_bytes())
+                publish(options.publish / "ca-bundle.crt", trust.bundle(authority.file))
+            key = _secret(state, "REACH_HASH_KEY", "hash.key")
+            token = _secret(state, "REACH_ADMIN_TOKEN", "admin.token")
             journal = FileJournal(options.audit)
         except OSError as error:
             raise StartError(f"cannot write {error.filename}: {error.strerror}; see --state and --audit") from None
@@ -108,12 +112,16 @@ async def running(options: Options) -> AsyncIterator[Running]:
 
         # Nothing listens until every plugin is up, so an open port is a ready one.
         traffic = stack.enter_context(_listen(options.listen, "--listen"))
+        sockets = [traffic]
+        if options.listen[0] == "127.0.0.1":
+            with suppress(OSError):  # Captured IPv6 arrives there, on a machine that has it.
+                sockets.append(stack.enter_context(bind(("::1", traffic.getsockname()[1]))))
         admin_socket = stack.enter_context(_listen(options.admin, "--admin"))
         gateway = Gateway(engine, Router(*traffic.getsockname()[:2]))
         admin = Admin(services, token)
         await admin.start(admin_socket)
         stack.push_async_callback(admin.stop)
-        listener = Listener(traffic, gateway, authority)
+        listener = Listener(sockets, gateway, authority, services.metrics)
         services.spawn(policy.watch(services.metrics))
         # What exists now lives for good, and need not be walked by every collection.
         gc.freeze()

@@ -27,9 +27,11 @@ class StateFolder:
                 os.link(draft.name, file)
         return file.read_bytes()
 
-    def publish(self, name: str, data: bytes) -> Path:
-        """A file that holds no secret, replaced in one step."""
-        with tempfile.NamedTemporaryFile(dir=self.path, delete=False) as draft:
-            draft.write(data)
-        os.chmod(draft.name, 0o644)
-        return Path(draft.name).replace(self.path / name)
+
+def publish(file: Path, data: bytes) -> Path:
+    """Write a file that holds no secret, in one step."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
+        draft.write(data)
+    os.chmod(draft.name, 0o644)
+    return Path(draft.name).replace(file)

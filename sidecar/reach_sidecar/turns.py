@@ -46,6 +46,8 @@ class Message(msgspec.Struct):
     end: int = 0
     calls: Sequence[Proposal] = ()
     call_id: str | None = None
+    # For a result that is one block of an item: which.
+    block: int | None = None
 
     @property
     def text(self) -> str:

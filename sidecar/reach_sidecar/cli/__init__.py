@@ -2,7 +2,7 @@
 
 import click
 
-from reach_sidecar.cli import operating, policies, serving
+from reach_sidecar.cli import capture, kube, operating, policies, serving
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -27,5 +27,8 @@ for command in (
     policies.route,
     operating.writes,
     operating.approvals,
+    capture.capture,
+    kube.inject,
+    kube.injector,
 ):
     main.add_command(command)

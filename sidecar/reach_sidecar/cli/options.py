@@ -17,7 +17,7 @@ def address(text: str) -> tuple[str, int]:
 
 
 def flag(name: str, metavar: str, text: str, **more: Any) -> Callable[[F], F]:
-    variable = f"REACH_{name.upper()}"
+    variable = f"REACH_{name.upper().replace('-', '_')}"
     return click.option(
         f"--{name}", envvar=variable, show_envvar=True, show_default=True, metavar=metavar, help=text, **more
     )

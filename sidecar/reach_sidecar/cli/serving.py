@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from reach_sidecar.app import Running
 
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
-_BUNDLE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 
 
 def _sidecar_flags(listen: str, admin: str, audit: str) -> Callable[[F], F]:
@@ -69,6 +68,7 @@ def _serve(work: Coroutine[Any, Any, int], level: int) -> None:
 @_sidecar_flags("127.0.0.1:17400", "127.0.0.1:17401", "standard output")
 @flag("grace", "SECONDS", "How long new requests are still taken after SIGTERM.", default=5.0, type=click.FloatRange(0))
 @flag("drain", "SECONDS", "How long requests in progress then have to finish.", default=25.0, type=click.FloatRange(0))
+@flag("publish", "DIR", "Where to put ca.crt and ca-bundle.crt for the agent.", type=click.Path(path_type=Path))
 def run(**flags: Any) -> None:
     """Run the sidecar."""
     from reach_sidecar.app import Options, running
@@ -135,21 +135,18 @@ def _inherited_proxy() -> Callable[[str], str | None]:
 
 
 def _environment(sidecar: "Running") -> dict[str, str]:
-    import certifi
-
+    from reach_sidecar.net import trust
     from reach_sidecar.net.dialling import system_trust
+    from reach_sidecar.state import publish
 
-    # These variables replace a client's roots, so the bundle holds all that it trusted before.
-    roots = {certifi.where(), ssl.get_default_verify_paths().cafile, *map(os.environ.get, _BUNDLE_VARIABLES)}
-    files = [Path(root) for root in roots if root and os.path.isfile(root)]
-    for file in files:
+    for file in trust.usual_roots():
         with suppress(ssl.SSLError):  # We now make the connections that the command would have made.
             system_trust().load_verify_locations(file)
-    bundle = sidecar.state.publish("ca-bundle.crt", b"\n".join(file.read_bytes() for file in [*files, sidecar.ca_file]))
+    bundle = publish(sidecar.state.path / "ca-bundle.crt", trust.bundle(sidecar.ca_file))
     ours = ("REACH_ADMIN_TOKEN", "REACH_HASH_KEY", "REACH_STORE", "NO_PROXY", "no_proxy")
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     # SDKs refuse to start with no key at all.
     environment |= dict.fromkeys(sidecar.secret_variables & environment.keys(), "held-by-agent-reach")
     environment |= dict.fromkeys(_PROXY_VARIABLES, f"http://{sidecar.address}")
-    environment |= dict.fromkeys(_BUNDLE_VARIABLES, str(bundle.resolve()))
+    environment |= dict.fromkeys(trust.BUNDLE_VARIABLES, str(bundle.resolve()))
     return environment | {"NODE_USE_ENV_PROXY": "1", "REACH_URL": f"http://{sidecar.address}"}

@@ -135,7 +135,7 @@ class Editor:
                 orders.append((message.end, jsontext.loads(blob)))
             elif splice.checksum == checksum(message):
                 draft.history[message.start] = item = opened(draft.history[message.start])
-                self._request.amend(item, message.call_id, jsontext.loads(blob), splice.how == "append")
+                self._request.amend(item, message.block, jsontext.loads(blob), splice.how == "append")
             else:
                 continue
             applied.append(splice)

@@ -118,7 +118,8 @@ class History:
                 reply, ordinal = f"{mark}.{seen[mark]}", 0
                 yield reply
             elif message.call_id:
-                yield f"{reply}/{zlib.crc32(_bytes(message.call_id))}"
+                seen[place := f"{reply}/{zlib.crc32(_bytes(message.call_id))}"] += 1
+                yield f"{place}.{seen[place]}"
             else:
                 ordinal += message.role != "system"
                 yield f"{reply}/{message.role}{ordinal}"

@@ -88,22 +88,24 @@ class Gateway:
 
     async def tunnel(self, host: str, port: int) -> Wire | None:
         policy, origin = self._policy(), Origin("https", host, port)
-        if (
-            origin in policy.by_origin
-            or origin._replace(scheme="http") in policy.by_origin
-            or self._router.is_us(origin)
-        ):
+        if host in [routed.host for routed in self.routes_on(port)] or self._router.is_us(origin):
             return None
-        place = policy.elsewhere.places[None]
-        call = new_call(self._parts, place, None)
-        result = None
-        if policy.denies_unmatched:
-            refusal = _unmatched(origin.authority)
-            call.report("result", "refused", code=refusal.code, reason=refusal.reason, shadow=place.shadow)
-            result = None if place.shadow else Result.refusing(refusal)
-        if result is None:
+        call = new_call(self._parts, policy.elsewhere.places[None], None)
+        result = Result.refusing(_unmatched(origin.authority))
+        if self.lets_pass(origin.authority, call):
             try:
                 return await dial(host, port, None, self._parts.proxy_for(policy.elsewhere, str(origin)))
             except (OSError, SecretError) as error:
                 result = not_connected(error)
         raise TunnelRefused(refusal_reply(result, call.id, policy.wording))
+
+    def routes_on(self, port: int) -> set[Origin]:
+        return {origin for origin in self._policy().by_origin if origin.port == port}
+
+    def lets_pass(self, server: str | None, call: Call | None = None) -> bool:
+        policy = self._policy()
+        place = policy.elsewhere.places[None]
+        if policy.denies_unmatched and server:
+            call, refusal = call or new_call(self._parts, place, None), _unmatched(server)
+            call.report("result", "refused", code=refusal.code, reason=refusal.reason, shadow=place.shadow)
+        return place.shadow or not policy.denies_unmatched

@@ -15,7 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from reach_sidecar.events import new_id
 from reach_sidecar.lru import Lru
-from reach_sidecar.state import StateFolder
+from reach_sidecar.state import StateFolder, publish
 
 CA_DAYS = 3650
 LEAF_DAYS = 30
@@ -53,7 +53,7 @@ class Authority:
         key = load_pem_private_key(pem, None)
         assert isinstance(key, ec.EllipticCurvePrivateKey)
         self._key, self._certificate = key, x509.load_pem_x509_certificate(pem)
-        self.file: Path = state.publish("ca.crt", self._certificate.public_bytes(Encoding.PEM))
+        self.file: Path = publish(state.path / "ca.crt", self._certificate.public_bytes(Encoding.PEM))
         self._contexts: Lru[tuple[str, int], ssl.SSLContext] = Lru(256)
 
     def context_for(self, host: str) -> ssl.SSLContext:

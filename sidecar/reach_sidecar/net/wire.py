@@ -72,6 +72,10 @@ class Wire(asyncio.Protocol):
         if self._reader and not self._reader.done():
             self._reader.set_result(None)
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._chunks) or self.ended
+
     def news(self) -> asyncio.Future[None]:
         self._reader = self._loop.create_future()
         return self._reader

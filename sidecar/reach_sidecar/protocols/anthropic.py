@@ -53,8 +53,8 @@ class AnthropicRequest(dialect.ModelRequest):
             role: Any = item.role if item.role in ("user", "assistant") else "system"
             blocks = item.content if isinstance(item.content, list) else [_Block("text", item.content)]
             results = [
-                Message("tool", block.content, at, at + 1, call_id=string(block.tool_use_id))
-                for block in blocks
+                Message("tool", block.content, at, at + 1, call_id=string(block.tool_use_id), block=nth)
+                for nth, block in enumerate(blocks)
                 if block.type == "tool_result"
             ]
             self.messages += results
@@ -74,17 +74,16 @@ class AnthropicRequest(dialect.ModelRequest):
     def tool_entry(self, spec: ToolSpec) -> Json:
         return {"name": spec.name, "description": spec.description, "input_schema": spec.parameters}
 
-    def amend(self, item: Json, call_id: str | None, text: str, append: bool) -> None:
+    def amend(self, item: Json, block: int | None, text: str, append: bool) -> None:
         content = item.get("content")
-        if call_id is None or append:
+        if block is None or append:
             # Text after the results is the user's voice; inside a result, the model would distrust it.
             blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
             item["content"] = with_text(blocks, text, append)
-            item["content"].sort(key=lambda block: mapping(block).get("type") != "tool_result")
-            return
-        for block in objects(content):
-            if block.get("tool_use_id") == call_id:
-                block["content"] = with_text(block.get("content"), text, append)
+            item["content"].sort(key=lambda part: mapping(part).get("type") != "tool_result")
+        else:
+            result = objects(content)[block]
+            result["content"] = with_text(result.get("content"), text, append)
 
     def read_reply(self, document: Json) -> "AnthropicReply":
         return AnthropicReply(document)

@@ -101,7 +101,7 @@ class ChatRequest(dialect.ModelRequest):
     def tool_entry(self, spec: ToolSpec) -> Json:
         return {"type": "function", "function": dialect.function_entry(spec)}
 
-    def amend(self, item: Json, call_id: str | None, text: str, append: bool) -> None:
+    def amend(self, item: Json, block: int | None, text: str, append: bool) -> None:
         item["content"] = with_text(item.get("content"), text, append)
 
     def read_reply(self, document: Json) -> "ChatReply":

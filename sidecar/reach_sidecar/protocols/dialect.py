@@ -145,8 +145,8 @@ class ModelRequest(ABC):
     def tool_entry(self, spec: ToolSpec) -> Json: ...
 
     @abstractmethod
-    def amend(self, item: Json, call_id: str | None, text: str, append: bool) -> None:
-        """Replace or add to the text of a history item, or of the result for `call_id` inside it."""
+    def amend(self, item: Json, block: int | None, text: str, append: bool) -> None:
+        """Replace or add to the text of a history item, or of the result that is one `block` of it."""
 
     @abstractmethod
     def read_reply(self, document: Json) -> Reply: ...

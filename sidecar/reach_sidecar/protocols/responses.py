@@ -112,7 +112,7 @@ class ResponsesRequest(dialect.ModelRequest):
     def tool_entry(self, spec: ToolSpec) -> Json:
         return {"type": "function", **dialect.function_entry(spec), "strict": False}
 
-    def amend(self, item: Json, call_id: str | None, text: str, append: bool) -> None:
+    def amend(self, item: Json, block: int | None, text: str, append: bool) -> None:
         key = "output" if "output" in item else "content"
         item[key] = with_text(item.get(key), text, append, "input_text")
 

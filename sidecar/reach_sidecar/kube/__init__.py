@@ -1,0 +1,1 @@
+"""Puts the sidecar into Kubernetes workloads."""
