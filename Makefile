@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 RUN := $(UV) run --locked --python $(PYTHON)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-writes
 
 demo: $(UV)
 	@$(RUN) --quiet --no-dev reach demo
@@ -19,6 +19,9 @@ lint: $(UV)
 
 bench: $(UV)
 	$(RUN) python -m tests.benchmarks $(ARGS)
+
+bench-writes: $(UV)
+	$(RUN) python -m tests.benchmarks.writes $(ARGS)
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv

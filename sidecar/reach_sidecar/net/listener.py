@@ -6,7 +6,7 @@ import socket
 import struct
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter
@@ -76,7 +76,8 @@ async def _client_speaks_first(spoken: asyncio.Task[bytes], early: asyncio.Task[
         # The address may not matter: a route is reached by its own name.
         await asyncio.wait([spoken], timeout=DOUBT_SECONDS)
     elif not spoken.done() and not early.result().has_news:
-        await asyncio.wait([spoken, early.result().news()], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [spoken, early.result().news()]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     return spoken.done()
 
 
