@@ -21,9 +21,10 @@ tools:                                # all run inside the agent
     plugins:
       router:
         rules:
-          - keywords: [weather, forecast, temperature, rain, raining, snow, snowing, sunny, hot, cold, warm, windy,
+          - keywords: [weather, forecast, temperature, rain, raining, snow, snowing, sunny, windy,
+                       how hot, how cold, how warm, it hot, it cold, it warm,      # "hot" alone has other meanings
                        天气, 气温, 温度, 下雨, 下雪, 有雨, 多少度, 几度, 冷, 热]
-            ignore: [in, at, for, "on", like, will, be, going to, looking, outside, report, "'s",
+            ignore: [in, at, for, like, will, be, going to, looking, outside, report, "'s",
                      预报, 情况, 会不会, 会, 在, 冷不冷, 热不热]
             arguments:
               city:
@@ -45,7 +46,7 @@ tools:                                # all run inside the agent
                   San Francisco: [SF, 旧金山]
                   Los Angeles: [LA, 洛杉矶]
               day:
-                patterns: &day_patterns ["{values}", '\d{4}-\d\d-\d\d']
+                patterns: &day_patterns ["{values}", '(?:on )?(\d{4}-\d\d-\d\d)']
                 values: &days
                   today: [now, right now, current, currently, 今天, 今日, 现在]
                   tomorrow: [明天, 明日]
@@ -63,7 +64,7 @@ tools:                                # all run inside the agent
       router:
         rules:
           - keywords: [flight, flights, 航班, 机票, 飞机]
-            ignore: ["on", for, search, list, available, which, leaving, "'s", 搜索, 搜, 找, 从]
+            ignore: [for, search, list, available, which, leaving, "'s", 搜索, 搜, 找, 从]
             arguments:
               origin: {patterns: ["from {values}", "{values}(?= to |到|飞|去|至)"], values: *cities}
               destination: {patterns: ["to {values}", "(?:到|飞往|飞|去|至){values}"], values: *cities}
@@ -78,7 +79,7 @@ tools:                                # all run inside the agent
         rules:
           - keywords: [the date, "'s date", what date, what day, which day, day of the week,
                        几号, 几月几号, 几月几日, 日期, 星期几, 周几, 礼拜几]
-            ignore: ["on", of the week, will, be, "'s"]
+            ignore: [of the week, will, be, "'s"]
             arguments:
               day: {patterns: *day_patterns, values: *days, default: today}
 

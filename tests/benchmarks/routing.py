@@ -230,7 +230,8 @@ def date(day="today"):
     return "get_date", {"day": day}
 
 
-# Model-labelled, and written after the rules, which have since only been narrowed. Each request has the one call that answers it, if any.
+# Model-labelled, and written after the rules, which have since only been narrowed.
+# Each request has the one call that answers it, if any.
 PLAIN = {
     "What's the weather in London?": weather("London"),
     "weather tokyo tomorrow": weather("Tokyo", "tomorrow"),
@@ -320,8 +321,8 @@ TRAPS = dict.fromkeys(
         "北京烤鸭要烤多少度",
     ]
 )
-# The same kind, written after that. No rule has been changed for these.
-UNSEEN_TRAPS = dict.fromkeys(
+# The same kind, written after that. Two of these led to narrower rules again.
+LATER_TRAPS = dict.fromkeys(
     [
         "I hate the weather in London",
         "What's the weather usually like in Sydney?",
@@ -393,7 +394,7 @@ def assistant():
     print(f"{len(PLAIN)} plain requests and {len(OTHER)} others, a scripted model of {MODEL_SECONDS} s, instant tools")
     print(f"routed without the model: {count} ({count / len(mix):.1%})")
     print(f"wrong routes in the mix: {wrong_routes(mix, routed)}")
-    for what, traps in (("traps", TRAPS), ("unseen traps", UNSEEN_TRAPS)):
+    for what, traps in (("traps", TRAPS), ("later traps", LATER_TRAPS)):
         print(f"wrong routes in {len(traps)} {what}: {wrong_routes(traps, assistant_run(traps))}")
     for column, what in ((1, "first reply"), (2, "final words")):
         after, before = (mean(row[column] for row in run.values()) for run in (routed, plain))

@@ -248,7 +248,7 @@ def test_recorded_calls_can_all_be_made_and_the_metrics_count_what_was_saved():
 
 
 def test_the_example_assistant_routes_most_plain_requests_and_none_wrongly():
-    requests = routing.PLAIN | routing.OTHER | routing.TRAPS
+    requests = routing.PLAIN | routing.OTHER | routing.TRAPS | routing.LATER_TRAPS
     outcomes = routing.assistant_run(requests)
     assert routing.wrong_routes(requests, outcomes) == []
     assert sum(outcomes[text][0] is not None for text in routing.PLAIN) >= 0.7 * len(routing.PLAIN)

@@ -8,13 +8,14 @@ from reach_plugins.router.rules import Matcher
 from reach_plugins.router.settings import Routing
 from reach_sidecar.api import Lru, Route, ToolSpec, Turn, jsontext
 
-CACHE_BYTES = 8 << 20
+# Counted in the tools' own JSON. An index takes several times that.
+CACHE_BYTES = 4 << 20
 # What a tool's entry has besides its own three values, as Chat Completions writes it.
-ENTRY_BYTES = 72
+ENTRY_BYTES = 65
 
 
 def size_of(tool: ToolSpec) -> int:
-    return len(jsontext.dumps([tool.name, tool.description, tool.parameters])) + ENTRY_BYTES - 9
+    return len(jsontext.dumps([tool.name, tool.description, tool.parameters])) + ENTRY_BYTES
 
 
 class Toolset:
