@@ -1,0 +1,44 @@
+"""Answers an AdmissionReview."""
+
+import base64
+import json
+import logging
+
+from reach_sidecar.kube.choices import LABEL
+from reach_sidecar.kube.config import Config
+from reach_sidecar.kube.manifest import InjectionError, Object, mapping
+from reach_sidecar.kube.pod import inject
+
+log = logging.getLogger("reach")
+
+
+def review(request: Object, config: Config) -> Object:
+    try:
+        response = _admit(request, config)
+    except InjectionError as error:
+        log.warning("denied a pod in %s: %s", request.get("namespace"), error)
+        response = {"allowed": False, "status": {"code": 400, "message": f"the sidecar cannot be added: {error}"}}
+    return {
+        "apiVersion": "admission.k8s.io/v1",
+        "kind": "AdmissionReview",
+        "response": {"uid": request["uid"], **response},
+    }
+
+
+def _admit(request: Object, config: Config) -> Object:
+    pod = mapping(request, "object")
+    metadata = mapping(pod, "metadata")
+    # A pod's containers are fixed once it exists, so a patch would only make an update fail.
+    new_pod = request.get("operation") == "CREATE" and mapping(request, "kind").get("kind") == "Pod"
+    if not new_pod or mapping(metadata, "labels").get(LABEL) != "true":
+        return {"allowed": True}
+    injected, warnings = inject(pod, config)
+    patch = [
+        {"op": "add", "path": f"/{part}/{key}", "value": value}
+        for part in ("metadata", "spec")
+        for key, value in injected[part].items()
+        if value != pod[part].get(key)
+    ]
+    log.info("injected %s/%s", request.get("namespace"), metadata.get("name") or metadata.get("generateName"))
+    change = {"patchType": "JSONPatch", "patch": base64.b64encode(json.dumps(patch).encode()).decode()}
+    return {"allowed": True, "warnings": warnings} | (change if patch else {})
