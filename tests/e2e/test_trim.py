@@ -162,6 +162,17 @@ def send(sidecar, route, body):
     assert wire.send(f"{sidecar.url}/{route}{wire.PATHS['chat']}", body).status == 200
 
 
+def test_an_error_code_of_zero_is_not_shown_as_a_failure(reach, model):
+    sidecar = reach(wire.policy(wire.route("m", "llm", model.url, plugins={"trim": {"envelope": True}})))
+    statuses = {'{"error":0}': "ok", '{"errors":0}': "ok", '{"error":0.05}': "ok", '{"error":-1}': "error"}
+    model.play([*[GET] * len(statuses), DONE])
+    agent = wire.Agent("chat", f"{sidecar.url}/m", False)
+    agent.ask()
+    for result in statuses:
+        agent.answer(result)
+    assert [json.loads(shown)["status"] for shown in results(model)] == list(statuses.values())
+
+
 def test_a_huge_result_is_shortened_and_its_small_sibling_stays(sidecar, model):
     model.play([DONE])
     send(sidecar, "on", wire.question("chat", history=history("word " * 400_000, "ok")))

@@ -17,6 +17,7 @@ DEFAULT_CHARS = 2000
 BYTES_PER_TOKEN = 3
 _OK = '{"status":"ok","data":', ',"error":null}'
 _FAILED = '{"status":"error","data":null,"error":', "}"
+_NOT_ZERO = re.compile(r"-?[1-9]\d*")
 _ERROR_TEXT = re.compile(r"\s*(\w*(error|exception)\s*:|error\b(?! *\w)|error (executing|calling)|traceback \()", re.I)
 
 
@@ -37,10 +38,15 @@ class Shape(api.Settings, frozen=True):
         return Limit(self.max_chars or DEFAULT_CHARS)
 
 
+def _is_error(value: Any) -> bool:
+    """A code or a count of 0 means that all is well, and a fraction is a measurement."""
+    return _NOT_ZERO.fullmatch(value.text) is not None if isinstance(value, values.Number) else bool(value)
+
+
 def _is_failure(value: Any) -> bool:
     if isinstance(value, dict):
-        said = value.get("error") or value.get("status") == "error" or (value.get("errors") and not value.get("data"))
-        return bool(said) or value.get("ok") is False or value.get("success") is False
+        said = _is_error(value.get("error")) or (_is_error(value.get("errors")) and not value.get("data"))
+        return said or value.get("status") == "error" or value.get("ok") is False or value.get("success") is False
     return isinstance(value, str) and _ERROR_TEXT.match(value[:100]) is not None
 
 
