@@ -4,7 +4,13 @@
 {{- $_ := set $config "policy" "agent-reach-policy" }}
 {{- $_ := set $config "secret" (.Values.existingSecret | default "agent-reach") }}
 {{- with .Values.imagePullSecrets }}{{ $_ := set $config "imagePullSecrets" . }}{{ end }}
-{{- with .Values.sidecar.resources }}{{ $_ := set $config "resources" . }}{{ end }}
+{{- with deepCopy .Values.sidecar.resources }}
+{{- /* Kubernetes takes `cpu: 1`, and the injector only text. */}}
+{{- range $amounts := . }}
+{{- range $name, $amount := $amounts }}{{ $_ := set $amounts $name (toString $amount) }}{{ end }}
+{{- end }}
+{{- $_ := set $config "resources" . }}
+{{- end }}
 # The injector never calls the API, so this account is bound to no role and its token is not mounted.
 apiVersion: v1
 kind: ServiceAccount
