@@ -5,11 +5,10 @@ from pathlib import PurePosixPath
 from reach_sidecar.kube.choices import PREFIX, Choices
 from reach_sidecar.kube.manifest import InjectionError, Object, containers, entries
 from reach_sidecar.kube.parts import PORT, TRUST, TRUST_VOLUME, mount
+from reach_sidecar.net.trust import BUNDLE_VARIABLES
 
 _BUNDLE = "ca-bundle.crt"
-_TRUSTING = dict.fromkeys(
-    ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"), f"{TRUST}/{_BUNDLE}"
-)
+_TRUSTING = dict.fromkeys(BUNDLE_VARIABLES, f"{TRUST}/{_BUNDLE}")
 _PROXIES = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), f"http://127.0.0.1:{PORT}")
 # Only loopback goes round the sidecar, as under transparent capture.
 _PROXYING = _PROXIES | dict.fromkeys(("NO_PROXY", "no_proxy"), "localhost,127.0.0.1,::1") | {"NODE_USE_ENV_PROXY": "1"}

@@ -14,16 +14,16 @@ NAME = r"^[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?$"
 Name = Annotated[str, msgspec.Meta(pattern=NAME)]
 
 
-class Reference(Section):
+class Reference(Section, frozen=True):
     name: Name
 
 
-class Resources(Section):
+class Resources(Section, frozen=True):
     requests: dict[str, str] = {}
     limits: dict[str, str] = {}
 
 
-class Config(Section, rename="camel"):
+class Config(Section, frozen=True, rename="camel"):
     image: str = ""
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
     image_pull_secrets: tuple[Name | Reference, ...] = ()

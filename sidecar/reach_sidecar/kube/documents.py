@@ -12,7 +12,7 @@ import yaml
 from reach_sidecar.kube.manifest import InjectionError, copied
 
 _TAG = "tag:yaml.org,2002:"
-_SURELY_TEXT = re.compile(r"(?!(?i:y|n)$)(?:[A-Za-z/]|--[a-z])")
+_SURELY_TEXT = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)(?:[A-Za-z/]|--[a-z])")
 
 
 class _Bare(str):
@@ -21,7 +21,7 @@ class _Bare(str):
 
 class _Loader(yaml.SafeLoader):
     def text(self, node: yaml.ScalarNode) -> str:
-        return node.value if node.style else _Bare(node.value)  # type: ignore[no-any-return]
+        return node.value if node.style else _Bare(node.value)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -35,7 +35,7 @@ for _side in (_Loader, _Dumper):
         first: [(tag, pattern) for tag, pattern in found if tag.removeprefix(_TAG) in ("null", "bool", "merge")]
         for first, found in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-    _side.add_implicit_resolver(f"{_TAG}int", re.compile(r"^(?:0|-?[1-9][0-9]{0,30})$"), list("-0123456789"))  # type: ignore[no-untyped-call]
+    _side.add_implicit_resolver(f"{_TAG}int", re.compile(r"^(?:0|-?[1-9][0-9]{0,30})$"), list("-0123456789"))
 _Loader.add_constructor(f"{_TAG}str", _Loader.text)
 _Dumper.add_representer(str, _Dumper.text)
 _Dumper.add_representer(_Bare, _Dumper.text)

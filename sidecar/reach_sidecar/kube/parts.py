@@ -60,9 +60,10 @@ def sidecar(choices: Choices, config: Config) -> Object:
         "--drain": str(DRAIN),
     }
     shared = choices.store.kind == "secret"
+    # The sidecar can make a token and a key of its own, but must never fall back to a store that dies with the pod.
     variables = [
-        _from_secret("REACH_ADMIN_TOKEN", config.secret, "admin-token", optional=not shared),
-        _from_secret("REACH_HASH_KEY", config.secret, "hash-key", optional=not shared),
+        _from_secret("REACH_ADMIN_TOKEN", config.secret, "admin-token", optional=True),
+        _from_secret("REACH_HASH_KEY", config.secret, "hash-key", optional=True),
         *([_from_secret("REACH_STORE", choices.store.name, "store-url", optional=False)] if shared else []),
     ]
     return _container(SIDECAR, ["run", *(word for flag in flags.items() for word in flag)], config, UID, []) | {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from reach_sidecar.kube.choices import PREFIX
+from reach_sidecar.kube.choices import LABEL, PREFIX
 from reach_sidecar.kube.config import Config
 from reach_sidecar.kube.manifest import InjectionError, Object, entries, mapping
 from reach_sidecar.kube.pod import inject
@@ -72,4 +72,6 @@ def _inject_at(workload: Object, path: tuple[str, ...], config: Config) -> list[
         pod = mapping(pod, step)
     injected = inject(pod, config)
     pod.update(injected.pod)
+    # The chart's PodMonitor, and the network policy of its store, know a sidecar's pod by the label.
+    pod["metadata"]["labels"] = mapping(pod["metadata"], "labels") | {LABEL: "true"}
     return injected.warnings
