@@ -104,7 +104,7 @@ class Chain:
                 log.exception("plugin %s failed on an event", step.plugin)
 
     async def edit_request(self, turn: Turn) -> list[tuple[str, Edit]]:
-        """The edits to make, each with its plugin. An `Answer` ends the list."""
+        """The edits to make, each with its plugin. An `Answer` in words ends the list."""
         edits: list[tuple[str, Edit]] = []
         for step in self.request_editors:
             try:
@@ -123,7 +123,7 @@ class Chain:
                 edits.append((step.plugin, OfferTool(edit.tool, step.plugin) if isinstance(edit, OfferTool) else edit))
                 if isinstance(edit, DropTools) and not turn.tools_fixed:
                     turn.dropped |= set(edit.names)
-                if isinstance(edit, Answer):
+                if isinstance(edit, Answer) and not edit.call:
                     return edits
         return edits
 
@@ -219,7 +219,7 @@ def _by_mode(edits: list[Edit], step: Step, turn: Turn) -> Iterator[tuple[Edit, 
         if isinstance(edit, DropTools):
             for shadow in (False, True):
                 if names := tuple(name for name in edit.names if in_shadow(name) == shadow):
-                    yield DropTools(names), shadow
+                    yield DropTools(names, edit.unless_forced), shadow
         elif isinstance(edit, SetText):
             yield edit, in_shadow(turn.tool_of(edit.index) or "")
         else:

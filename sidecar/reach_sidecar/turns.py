@@ -48,13 +48,23 @@ class Message(msgspec.Struct):
     call_id: str | None = None
     # For a result that is one block of an item: which.
     block: int | None = None
+    # For a result that the agent marks as a failure, which only Anthropic's dialect can.
+    failed: bool = False
+    _mixed: bool = False
 
     @property
     def text(self) -> str:
         """Decoded when first asked for: results are most of a request, and are seldom needed."""
         if not isinstance(self.content, str):
-            self.content = text_of(jsontext.loads(self.content) if self.content else "")
+            parts = jsontext.loads(self.content) if self.content else ""
+            self._mixed = isinstance(parts, list) and not all(isinstance(p, dict) and "text" in p for p in parts)
+            self.content = text_of(parts)
         return self.content
+
+    @property
+    def is_only_text(self) -> bool:
+        """False if it also holds an image, a file or a sound."""
+        return self.text is not None and not self._mixed
 
 
 def text_of(content: Any) -> str:
@@ -73,6 +83,12 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(self.input + other.input, self.output + other.output, self.cached + other.cached)
+
+
+class Constraints(msgspec.Struct, frozen=True):
+    forced: frozenset[str] = frozenset()
+    can_serve: bool = True
+    can_invent: bool = True
 
 
 class Turn(msgspec.Struct, eq=False):
@@ -100,7 +116,7 @@ class Turn(msgspec.Struct, eq=False):
     # The engine's own: where events go, and what the policy says of a tool.
     observe: Callable[[Event], None] = lambda event: None
     lookup: Callable[[str], tuple[Tool | None, Mapping[type, Any]]] = lambda name: (None, {})
-    constraints: Callable[[], tuple[frozenset[str], bool]] = lambda: (frozenset(), True)
+    constraints: Callable[[], Constraints] = Constraints
     # True if the provider may hold the history. `earlier_calls` then has the last reply's tools, by call id.
     chained: bool = False
     earlier_calls: Mapping[str, str] = {}
@@ -109,12 +125,17 @@ class Turn(msgspec.Struct, eq=False):
     @property
     def forced(self) -> frozenset[str]:
         """The tools that the request's `tool_choice` names."""
-        return self.constraints()[0]
+        return self.constraints().forced
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether the model is free to call a tool that the sidecar serves, and can then be asked again."""
+        return self.constraints().can_serve
 
     @property
     def can_invent(self) -> bool:
         """Whether a call from the sidecar, in the model's place, would suit the request and could be followed up."""
-        return self.constraints()[1]
+        return self.constraints().can_invent
 
     def tool_of(self, index: int) -> str | None:
         """The tool whose result this message is. Ids repeat, so it pairs with the nearest earlier call."""
@@ -143,6 +164,8 @@ class Turn(msgspec.Struct, eq=False):
 
 class DropTools(msgspec.Struct, frozen=True, tag=True):
     names: tuple[str, ...]
+    # True if they are only out of view, and come back for a request whose `tool_choice` names them.
+    unless_forced: bool = False
 
 
 class OfferTool(msgspec.Struct, frozen=True, tag=True):

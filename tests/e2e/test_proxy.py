@@ -493,7 +493,8 @@ class TestTunnels:
 
 class TestWebSockets:
     @pytest.fixture(scope="class")
-    def echo(self, private_ca):
+    @classmethod
+    def echo(cls, private_ca):
         """A sidecar with a route to a plain and a TLS server. Each says its path first, then echoes."""
 
         def converse(peer):
@@ -543,7 +544,8 @@ class TestWebSockets:
 
 class TestUnmatchedDeny:
     @pytest.fixture(scope="class")
-    def sidecar(self, routes):
+    @classmethod
+    def sidecar(cls, routes):
         with wire.shared_sidecar(wire.policy(*routes, unmatched="deny")) as sidecar:
             yield sidecar
 

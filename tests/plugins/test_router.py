@@ -10,6 +10,7 @@ from reach_plugins.router.settings import Argument, Group, Routing, Rule
 from reach_sidecar.api import Answer, DropTools, Message, OfferTool, Proposal, Route, Tool, ToolSpec
 from reach_sidecar.testing import a_rig, a_turn
 from reach_sidecar.testing.builders import MODEL
+from reach_sidecar.turns import Constraints
 from tests.benchmarks import routing
 
 CITY = Argument(values={"Paris": ("巴黎",), "Rome": ()})
@@ -89,7 +90,9 @@ async def test_a_default_is_not_used_when_an_earlier_message_may_have_given_the_
     assert await routed(*earlier, "weather in Paris for 7 days")
 
 
-@pytest.mark.parametrize("fields", [{"dropped": frozenset({"weather"})}, {"constraints": lambda: (frozenset(), False)}])
+@pytest.mark.parametrize(
+    "fields", [{"dropped": frozenset({"weather"})}, {"constraints": lambda: Constraints(can_invent=False)}]
+)
 async def test_no_call_is_made_of_a_forbidden_tool_or_where_it_could_not_be_followed_up(fields):
     assert await routed("weather in Paris", **fields) is None
 
@@ -124,7 +127,7 @@ async def test_tools_that_are_forced_built_in_already_called_or_opted_out_stay_l
         ASK,
         tools=tools,
         own={"create_recipe": None, "delete_recipe": Routing(mode="shadow")},
-        constraints=lambda: (frozenset({"rename_garden"}), False),
+        constraints=lambda: Constraints(frozenset({"rename_garden"}), False, False),
     )
     assert gone
     assert not gone & {"create_garden", "delete_garden", "rename_garden", "create_recipe", "delete_recipe"}

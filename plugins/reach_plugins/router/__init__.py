@@ -28,6 +28,8 @@ def _direct(turn: Turn, toolset: Toolset) -> rules.Routed:
     spoken = [message for message in turn.messages if message.role != "system"]
     if not spoken or spoken[-1].role != "user":
         return rules.Routed(None, "the last message is not the user's")
+    if not spoken[-1].is_only_text:
+        return rules.Routed(None, "the message holds more than text")
     routed = rules.route(spoken[-1].text, matchers, opening=len(spoken) == 1 and not turn.continues)
     if routed.call and not turn.can_invent:
         return rules.Routed(None, "the model could not go on from a call that it did not make")

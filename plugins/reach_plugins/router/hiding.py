@@ -23,7 +23,7 @@ class Plan(NamedTuple):
         return [*self.unlisted, *(name for members in self.groups.values() for name in members)]
 
     def edits(self) -> list[Edit]:
-        return [DropTools(tuple(self.hidden)), *map(OfferTool, self.offers)] if self.offers else []
+        return [DropTools(tuple(self.hidden), unless_forced=True), *map(OfferTool, self.offers)] if self.offers else []
 
     def note(self, turn: Turn) -> dict[str, Any]:
         """For `turn.kept`, which is stored with every reply. So a set of tools is one bit for each in the list."""

@@ -72,8 +72,8 @@ class Trim:
             return []
         edits = [] if turn.tools_fixed else _offer(turn, settings)
         account = Account.of(turn)
-        # A model that is made to call some other tool cannot ask for the rest.
-        can_read = account is not None and not turn.forced
+        # A model that is made to call some other tool, or none, cannot ask for the rest.
+        can_read = account is not None and turn.can_serve
         due = {
             at: shape
             for at in range(turn.fresh, len(turn.messages))
@@ -82,7 +82,11 @@ class Trim:
             and (can_read or shape.mode == "shadow")
         }
         sizes = [size(message) for message in turn.messages[turn.fresh :]]
-        texts = await _run(lambda: {at: trim(turn.messages[at].text, due[at]) for at in due}, sum(sizes) if due else 0)
+        results = {at: turn.messages[at] for at in due}
+        texts = await _run(
+            lambda: {at: trim(each.text, due[at], failed=each.failed) for at, each in results.items()},
+            sum(sizes) if due else 0,
+        )
         texts = {at: text for at, text in texts.items() if text != turn.messages[at].text}
         real = {at: due[at] for at in texts if due[at].mode == "enforce"}
         if real and turn.chained and not await self._store(turn, real, services):

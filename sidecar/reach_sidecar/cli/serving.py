@@ -5,7 +5,6 @@ import logging
 import os
 import resource
 import signal
-import ssl
 import urllib.request
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -136,12 +135,8 @@ def _inherited_proxy() -> Callable[[str], str | None]:
 
 def _environment(sidecar: "Running") -> dict[str, str]:
     from reach_sidecar.net import trust
-    from reach_sidecar.net.dialling import system_trust
     from reach_sidecar.state import publish
 
-    for file in trust.usual_roots():
-        with suppress(ssl.SSLError):  # We now make the connections that the command would have made.
-            system_trust().load_verify_locations(file)
     bundle = publish(sidecar.state.path / "ca-bundle.crt", trust.bundle(sidecar.ca_file))
     ours = ("REACH_ADMIN_TOKEN", "REACH_HASH_KEY", "REACH_STORE", "NO_PROXY", "no_proxy")
     environment = {name: value for name, value in os.environ.items() if name not in ours}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
@@ -40,6 +40,8 @@ class Entry(msgspec.Struct, gc=False):
     state: State = "new"
     # When a request last came for it.
     used: float = 0
+    # False from when a write's call is stored until the reply that holds it is out.
+    delivered: bool = True
 
 
 class _Rows(Protocol):
@@ -125,7 +127,9 @@ class Links:
 
         if call.is_write:
             self._never_proposed.put(tool, False)
+            entry.delivered = False
             self._store.update(add, [key, _shapes_key(tool)])
+            call.receipt.then(lambda delivered: self._store.update(partial(_confirm, key, call.id, delivered), [key]))
         else:
             add(self._local)
 
@@ -195,8 +199,18 @@ class Links:
         return {theirs: note for (theirs, _), note in zip(calls, found, strict=True) if note}
 
 
+def _confirm(key: str, link_id: str, delivered: bool, rows: _Rows) -> None:
+    entries = [e for e in rows.get(key, list[Entry]) or () if delivered or e.link.id != link_id]
+    for entry in entries:
+        entry.delivered |= entry.link.id == link_id
+    rows.put(key, entries, LINK_SECONDS)
+
+
 def _choose(entries: list[Entry], given: Caller, now: float) -> Entry | None:
     """Pick the call that a request carries out, and mark it as taken."""
+    # A sidecar died with a reply unsent, and the agent asked again. That is one call, though it looks like two.
+    latest = {entry.link.prompt: entry.link.reply for entry in entries}
+    entries = [e for e in entries if e.delivered or e.state != "new" or latest[e.link.prompt] == e.link.reply]
     if given.actor:
         entries = [entry for entry in entries if entry.caller.actor in (None, given.actor)]
     if given.roles:

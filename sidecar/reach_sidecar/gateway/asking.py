@@ -25,9 +25,10 @@ from reach_sidecar.protocols.draft import Draft
 from reach_sidecar.protocols.models import Dialect
 from reach_sidecar.protocols.values import Json
 from reach_sidecar.refusals import Refusal
-from reach_sidecar.turns import Answer, Message, Proposal, Turn, Usage
+from reach_sidecar.turns import NOTE, Answer, Message, Proposal, Turn, Usage
 
 NOT_RUN = "Not run, because another call of the same reply was stopped. Make this call again if it is still needed."
+LAST_ROUND = f"\n\n{NOTE}That was the last lookup of this turn. Go on with what you have."
 OUT_OF_ROUNDS = Refusal("budget_exceeded", "Too many calls were made for one answer.", "out of rounds")
 
 
@@ -168,10 +169,13 @@ class Asking:
         if not all(isinstance(stop, Refuse) and stop.reasks > self._reasks for stop in stops):
             return None
         self._reasks += bool(stops)
-        return [
+        answers = [
             await serve_for_model(self._visit, item) if item.call.served and not stops else self._told(item)
             for item in judged
         ]
+        if self._rounds == limits.ROUNDS - 1 and not stops:
+            answers[-1] = (answers[-1][0] + LAST_ROUND, answers[-1][1])
+        return answers
 
     def _told(self, item: Judged) -> tuple[str, bool]:
         if stop := item.judgement.stop:
@@ -188,8 +192,12 @@ class Asking:
         streams = isinstance(self._outlet, StreamOutlet)
         usable = result.status == 200 and not result.refusal and await self._is_stream(result) == streams
         if not (reply := usable and await self._outlet.receive(result, rejected)):
-            result.close()
             self._event.reason = f"asking again failed with HTTP {result.status}"
+            if not any(item.judgement.stop for item in self._judged):
+                # Nothing was wrong with the reply, so the agent gets the failure, and its SDK tries again.
+                if result.failed and not self._visit.exchange.started:
+                    await answer(self._visit, self._call, result)
+                raise Broken
             return None
         for item in self._judged:
             item.report("reasked" if item.judgement.stop else "served" if item.call.served else "not_run", attempt)

@@ -67,7 +67,8 @@ class Judge:
         listed = f"{proposal.namespace}.{name}" if proposal.namespace else name
         offer = self._served.get(listed)
         spec = offer.tool if offer else turn.tools.get(listed)
-        place = visit.route.places[visit.policy.names.get(name)]
+        # A glob is about the agent's tools, not ours.
+        place = visit.route.places[visit.policy.tools.get(name) if offer else visit.policy.names.get(name)]
         if offer and (owner := visit.policy.catalogue.get(offer.owner)):
             place = place.served_by(owner, visit.parts.services)
         call = new_call(visit.parts, place, name, turn.caller)

@@ -14,6 +14,7 @@ from reach_sidecar.limits import Unreadable
 from reach_sidecar.protocols import encodings
 from reach_sidecar.protocols.dialect import ModelRequest
 from reach_sidecar.protocols.models import Dialect
+from reach_sidecar.protocols.tool_list import constraints
 from reach_sidecar.turns import Answer, Edit, Turn
 
 
@@ -56,7 +57,13 @@ async def _edits(
 ) -> tuple[Sequence[Edit], tuple[str, Answer] | None]:
     """What the policy and the plugins would change, and a plugin's own answer, if one has any."""
     turn.lookup = lambda name: visit.route.places[visit.policy.names.get(name)].view
-    turn.constraints, turn.chained, turn.earlier_calls = cache(request.constraints), request.chains, state.names or {}
+    turn.constraints, turn.chained, turn.earlier_calls = (
+        cache(lambda: constraints(request)),
+        request.chains,
+        state.names or {},
+    )
     asked = await visit.route.places[None].chain(visit.parts.services).edit_request(turn)
     edits = [*([] if turn.tools_fixed else descriptions(visit.route, turn)), *(edit for _, edit in asked)]
-    return edits, next(((plugin, edit) for plugin, edit in asked if isinstance(edit, Answer)), None)
+    answers = [(plugin, edit) for plugin, edit in asked if isinstance(edit, Answer)]
+    # A refusal wins over a call, and the first call over a later one.
+    return edits, min(answers, key=lambda answer: answer[1].call is not None, default=None)

@@ -3,16 +3,15 @@
 import asyncio
 import base64
 import ssl
-from functools import cache
 from urllib.parse import unquote, urlsplit
 
 from reach_sidecar.messages import Headers
 from reach_sidecar.net.connection import Connection
 from reach_sidecar.net.failures import ProxyError
 from reach_sidecar.net.headers import head_bytes
+from reach_sidecar.net.trust import system_trust
 
 CONNECT_SECONDS = 30.0
-system_trust = cache(ssl.create_default_context)
 
 
 def proxy_login(proxy: str) -> dict[str, str]:

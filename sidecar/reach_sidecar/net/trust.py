@@ -2,6 +2,8 @@
 
 import os
 import ssl
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import certifi
@@ -16,3 +18,15 @@ def usual_roots() -> list[Path]:
 
 def bundle(*more: Path) -> bytes:
     return b"\n".join(file.read_bytes() for file in [*usual_roots(), *more])
+
+
+@cache
+def system_trust() -> ssl.SSLContext:
+    """What upstreams are verified against. We make the agent's connections for it, so we trust what it was told to."""
+    context = ssl.create_default_context()
+    for file in filter(None, map(os.environ.get, BUNDLE_VARIABLES)):
+        with suppress(OSError):
+            context.load_verify_locations(file)
+    if not context.cert_store_stats()["x509_ca"]:
+        context.load_verify_locations(certifi.where())
+    return context

@@ -12,9 +12,10 @@ from typing import Literal
 
 from reach_sidecar.messages import Broken, Headers, Request, Result, Stream
 from reach_sidecar.net.connection import Connection
-from reach_sidecar.net.dialling import dial, proxy_login, system_trust
+from reach_sidecar.net.dialling import dial, proxy_login
 from reach_sidecar.net.failures import cut_off, not_connected
 from reach_sidecar.net.headers import end_to_end, head_bytes
+from reach_sidecar.net.trust import system_trust
 from reach_sidecar.net.wire import write_soon
 from reach_sidecar.protocols.urls import origin_at
 

@@ -21,6 +21,7 @@ class _Block(msgspec.Struct, gc=False):
     name: Any = ""
     input: Raw = NOTHING
     tool_use_id: Any = ""
+    is_error: Any = False
     content: Raw = NOTHING
 
 
@@ -53,7 +54,15 @@ class AnthropicRequest(dialect.ModelRequest):
             role: Any = item.role if item.role in ("user", "assistant") else "system"
             blocks = item.content if isinstance(item.content, list) else [_Block("text", item.content)]
             results = [
-                Message("tool", block.content, at, at + 1, call_id=string(block.tool_use_id), block=nth)
+                Message(
+                    "tool",
+                    block.content,
+                    at,
+                    at + 1,
+                    call_id=string(block.tool_use_id),
+                    block=nth,
+                    failed=bool(block.is_error),
+                )
                 for nth, block in enumerate(blocks)
                 if block.type == "tool_result"
             ]
@@ -66,7 +75,9 @@ class AnthropicRequest(dialect.ModelRequest):
                     for block in blocks
                     if block.type == "tool_use"
                 ]
-                self.messages.append(Message(role, text, at, at + 1, calls))
+                self.messages.append(
+                    Message(role, text, at, at + 1, calls, _mixed=any(b.type != "text" for b in blocks))
+                )
 
     def specs(self, tools: list[Json]) -> Iterator[ToolSpec]:
         return (dialect.spec_of(tool, "input_schema") for tool in tools)

@@ -1,6 +1,5 @@
 """What a model dialect must know of requests and replies. The engine handles turns once, against these classes."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -15,7 +14,6 @@ from reach_sidecar.protocols.draft import Draft
 from reach_sidecar.protocols.values import (
     Json,
     as_object,
-    mapping,
     objects,
     string,
     summed,
@@ -154,22 +152,6 @@ class ModelRequest(ABC):
     @abstractmethod
     def invent(self, text: str, call: Proposal | None) -> Reply:
         """A reply from the sidecar."""
-
-    def constraints(self) -> tuple[frozenset[str], bool]:
-        """The tools that `tool_choice` names, and whether a call that we invent could be followed up."""
-        draft = self.draft()
-        choice = draft.value("tool_choice") or draft.value("function_call")
-        allowed = mapping(mapping(choice).get("allowed_tools") or choice)
-        named = [
-            mapping(entry.get("function") or entry.get("custom") or entry)
-            for entry in [mapping(choice), *objects(allowed.get("tools"))]
-        ]
-        forced = frozenset(string(entry.get("name")) for entry in named) - {""}
-        free = (mapping(choice).get("type") or choice) in (None, "auto", "required", "any")
-        # These providers refuse a call in the history that lacks the model's own reasoning or signature.
-        thinks = mapping(draft.value("thinking")).get("type") not in (None, "disabled")
-        signs = re.search(r"(?i)gemini|deepseek|kimi.*think", self.model) is not None
-        return forced, free and not (thinks or signs or self.appends_upstream or draft.value("n") not in (None, 1))
 
     def draft(self) -> Draft:
         return Draft(self.body, self.history_key)

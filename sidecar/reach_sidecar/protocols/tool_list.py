@@ -1,12 +1,13 @@
 """Edits to the tools of a model request. Order, cache marks and untouched entries stay as they are."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from reach_sidecar.protocols.dialect import ModelRequest
 from reach_sidecar.protocols.draft import Draft, Item, opened
 from reach_sidecar.protocols.values import Json, mapping, objects, string
-from reach_sidecar.turns import DescribeTool, DropTools, OfferTool, ToolEdit
+from reach_sidecar.turns import Constraints, DescribeTool, DropTools, OfferTool, ToolEdit
 
 
 def _named(entry: Json) -> Json:
@@ -33,8 +34,33 @@ def describe(tool: Json, edit: DescribeTool) -> None:
         mapping(mapping(schema.get("properties")).get(name))["description"] = text
 
 
+def _choice(draft: Draft) -> Any:
+    return draft.value("tool_choice") or draft.value("function_call")
+
+
+def forced_tools(draft: Draft) -> frozenset[str]:
+    choice = mapping(_choice(draft))
+    allowed = objects(mapping(choice.get("allowed_tools") or choice).get("tools"))
+    return frozenset(map(_name, [choice, *allowed])) - {""}
+
+
+def constraints(request: ModelRequest) -> Constraints:
+    draft = request.draft()
+    choice = mapping(_choice(draft)).get("type") or _choice(draft)
+    free = choice in (None, "auto", "required", "any")
+    # These providers refuse a call in the history that lacks the model's own reasoning or signature.
+    thinks = mapping(draft.value("thinking")).get("type") not in (None, "disabled")
+    signs = re.search(r"(?i)gemini|deepseek|kimi.*think", request.model) is not None
+    alone = draft.value("n") in (None, 1)
+    return Constraints(
+        forced_tools(draft), free and alone, free and alone and not (thinks or signs or request.appends_upstream)
+    )
+
+
 def edit_tools(request: ModelRequest, draft: Draft, edits: Sequence[ToolEdit]) -> None:
-    dropped = {name for edit in edits if isinstance(edit, DropTools) for name in edit.names}
+    drops = [edit for edit in edits if isinstance(edit, DropTools)]
+    forced = forced_tools(draft) if drops else ()
+    dropped = {name for edit in drops for name in edit.names if not (edit.unless_forced and name in forced)}
     described = {edit.name: edit for edit in edits if isinstance(edit, DescribeTool)}
     key, choice_key = ("functions", "function_call") if draft.members("functions") else ("tools", "tool_choice")
     tools: list[Item] = []
