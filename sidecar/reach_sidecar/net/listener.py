@@ -67,9 +67,9 @@ def bind(address: tuple[str, int]) -> socket.socket:
     return socket.create_server(address, family=family, backlog=2048)
 
 
-async def _client_speaks_first(spoken: asyncio.Task[bytes], early: asyncio.Task[Wire] | None) -> bool:
+async def _client_speaks_first(spoken: asyncio.Task[bytes], early: asyncio.Task[Wire] | None, patience: float) -> bool:
     if early is None:
-        await asyncio.wait([spoken], timeout=HEAD_SECONDS)
+        await asyncio.wait([spoken], timeout=patience)
         return spoken.done()
     await asyncio.wait([spoken, early], return_when=asyncio.FIRST_COMPLETED)
     if not spoken.done() and early.exception():
@@ -175,20 +175,22 @@ class Listener:
         So a false Host or SNI cannot draw a route's secrets to another server.
         """
         routed, origin = self._handler.routes_on(destination[1]), None
+        passes = self._handler.lets_pass(None)
         early: asyncio.Task[Wire] | None = None
         try:
-            if routed:
+            if routed or not passes:
                 spoken = asyncio.create_task(peek(sock))
                 try:
                     await asyncio.wait([spoken], timeout=SILENCE_SECONDS)
-                    if not spoken.done() and self._handler.lets_pass(None):
+                    if not spoken.done() and passes:
                         early = asyncio.create_task(dial(*destination, None, None))
-                    if await _client_speaks_first(spoken, early):
+                    if await _client_speaks_first(spoken, early, HEAD_SECONDS if routed else DOUBT_SECONDS):
                         origin = await intended_origin(sock, destination)
                 finally:
                     spoken.cancel()
                     await asyncio.gather(spoken, return_exceptions=True)
-            if origin and origin in routed:
+            # Plain HTTP that is denied can be told so in its own words.
+            if origin and (origin in routed or (origin.scheme == "http" and not passes)):
                 return await self._open_up(sock, origin)
             if not self._handler.lets_pass((origin or Origin("https", *destination)).authority):
                 raise ConnectionRefusedError

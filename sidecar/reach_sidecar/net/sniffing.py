@@ -63,6 +63,8 @@ async def intended_origin(sock: socket.socket, destination: Address) -> Origin |
         async with asyncio.timeout(DOUBT_SECONDS) as patience:
             data = await peek(sock)
             while re.fullmatch(rb"[A-Z]{1,20}( [!-~]*( H?T?T?P?/?1?\.?\d?\r?)?)?|\x16", data):
+                if b" /" in data:  # A method and a path leave little doubt, and a slow client must not slip past.
+                    patience.reschedule(asyncio.get_running_loop().time() + HEAD_SECONDS)
                 data = await peek(sock, len(data))
             secure = data.startswith(b"\x16\x03")
             if not (secure or re.match(rb"[A-Z]{1,20} [^ \r\n]+ HTTP/1\.\d\r?\n", data)):
