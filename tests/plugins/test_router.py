@@ -76,6 +76,18 @@ async def test_a_pattern_cannot_swallow_a_negation_or_a_second_request(text):
     assert await routed(text, rules=rules) is None
 
 
+async def test_a_remark_in_the_words_of_a_question_goes_to_the_model():
+    rules = {"weather": Rule(("raining",), {"city": CITY}, ("in",))}
+    assert await routed("Is it raining in Rome", rules=rules)
+    assert await routed("It is raining in Rome", rules=rules) is None
+
+
+async def test_a_negative_that_ends_a_chinese_question_denies_nothing():
+    rules = {"weather": Rule(("下雨",), {"city": CITY}, ("不",))}
+    assert await routed("巴黎下雨不？", rules=rules)
+    assert await routed("巴黎不下雨", rules=rules) is None
+
+
 async def test_a_request_that_two_tools_match_goes_to_the_model():
     assert await routed("weather in Paris", rules={"one": WEATHER, "other": WEATHER}) is None
 

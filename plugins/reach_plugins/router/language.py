@@ -7,8 +7,10 @@ from collections.abc import Iterable
 _NEGATION = re.compile(
     r"(?ai)\b(?:no|not|never|neither|nor|without|except|instead|stop|cancel|cannot|dont)\b|n't\b|[不没别勿]|无需|取消|除了"
 )
-# 会不会 and 有没有 ask a question, and deny nothing.
-_YES_OR_NO = re.compile(r"(.)[不没]\1")
+# 会不会, 有没有 and the last word of 下雨不 ask a question, and deny nothing.
+_YES_OR_NO = re.compile(r"(.)[不没]\1|(?<=[\u4e00-\u9fff])[不没]\??$")
+# "It is raining" has the words of "Is it raining", and asks nothing.
+_REMARK = re.compile(r"(?i)(?:it|there)(?:'s|s| is| are| will)\b[^?]*$")
 _JOINT = re.compile(
     r"(?ai)\b(?:and|or|but|then|also|plus|if|unless|versus|vs)\b|[&和与或并]|然后|还有|以及|顺便|如果|还是|另外|同时"
 )
@@ -18,14 +20,16 @@ FILLER = (
     *re.findall(
         r"\S+",
         """a an any are can check could do find get give hello hey hi how how's hows i i'd is it it's me need please pls
-        see show tell the there us want what what's whats would you
+        plz see show tell the there us want what what's whats would you kindly quick quickly just ok okay so yo
         请问 请 麻烦 你好 您好 你 帮我 帮忙 给我 告诉我 我想 想 知道 查询 查看 查查 查 看看 看 一下 下
-        怎么样 怎样 如何 是 什么 多少 的 吗 呢 啊 呀 吧 能 可以 有没有 有哪些 有""",
+        瞅瞅 问一下 问下 想问 我想问 说说 怎么样 怎样 咋样 如何 是 什么 啥 多少 的 吗 么 嘛 呢 啊 呀 吧 呗
+        能 能不能 可以 有没有 有哪些 有""",
     ),
     *("would like", "i'd like", "let me know", "look up", "to know", "to see", "for me"),
+    *("good morning", "quick question", "do you know", "any idea", "help me", "to check"),
 )
 # Only at the end is thanks part of a request.
-_THANKS = re.compile(r"(?i)(?:\bthanks|\bthank you|谢谢)[.!。]*$")
+_THANKS = re.compile(r"(?i)(?:\bthanks|\bthank you|\bthx|谢谢|多谢|谢了)[.!。]*$")
 
 
 def tidy(text: str) -> str:
@@ -38,6 +42,10 @@ def without_thanks(text: str) -> str:
 
 def is_negated(text: str) -> bool:
     return _NEGATION.search(_YES_OR_NO.sub("", text)) is not None
+
+
+def is_remark(text: str) -> bool:
+    return _REMARK.match(text) is not None
 
 
 def is_compound(text: str) -> bool:

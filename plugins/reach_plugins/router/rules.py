@@ -93,6 +93,8 @@ def route(request: str, matchers: Sequence[Matcher], *, opening: bool) -> Routed
         return Routed(None, "the request is negated")
     if language.is_compound(text):
         return Routed(None, "the request is compound")
+    if language.is_remark(text):
+        return Routed(None, "the message is a remark")
     fits: list[Routed] = []
     misses = []
     for matcher in matchers:
