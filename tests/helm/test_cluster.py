@@ -129,6 +129,21 @@ class TestInjecting:
         assert "initContainers" not in deploy(cluster, "unlabelled", {})["spec"]
         assert "initContainers" not in admit(cluster, "agents", {"agent-reach.io/inject": "false"})["spec"]
 
+    @pytest.mark.parametrize("value", ["True", "enabled", ""])
+    def test_a_slip_in_the_label_does_not_start_the_pod_without_the_sidecar(self, cluster, value):
+        with pytest.raises(RefusedError, match='use "true" or "false"'):
+            admit(cluster, "agents", {"agent-reach.io/inject": value})
+
+    def test_a_limit_ranges_defaults_reach_the_added_containers_and_satisfy_a_quota(self, cluster):
+        cluster.namespace("rationed")
+        limits = [{"type": "Container", "default": {"cpu": "500m", "memory": "1Gi"}}]
+        cluster.create("limitranges", {"metadata": {"name": "all"}, "spec": {"limits": limits}}, "rationed")
+        quota = {"hard": {"limits.cpu": "10"}}
+        cluster.create("resourcequotas", {"metadata": {"name": "all"}, "spec": quota}, "rationed")
+        cluster.patch("resourcequotas", "all/status", "rationed", {"status": quota | {"used": {"limits.cpu": "0"}}})
+        for added in admit(cluster, "rationed", ASKS)["spec"]["initContainers"]:
+            assert added["resources"]["limits"] == {"cpu": "500m", "memory": "512Mi"}
+
     def test_the_chart_provides_all_that_the_sidecar_refers_to(self, cluster):
         made = admit(cluster, "agents", ASKS)
         sidecar = sidecar_of(made)

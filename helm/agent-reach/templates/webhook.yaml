@@ -32,7 +32,10 @@ webhooks:
     # pod. Other pods, the injector's own among them, never come here, so an outage cannot hold them up.
     failurePolicy: Fail
     objectSelector:
-      matchLabels: {agent-reach.io/inject: "true"}
+      # A slip such as "True" or "enabled" comes here too, to be refused.
+      matchExpressions:
+        - {key: agent-reach.io/inject, operator: Exists}
+        - {key: agent-reach.io/inject, operator: NotIn, values: ["false"]}
     # A container that a later webhook adds must trust the sidecar's CA too.
     reinvocationPolicy: IfNeeded
     rules:

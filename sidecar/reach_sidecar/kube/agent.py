@@ -1,6 +1,7 @@
 """The variables and mounts that the pod's own containers gain."""
 
 from pathlib import PurePosixPath
+from typing import Any
 
 from reach_sidecar.kube.choices import PREFIX, Choices
 from reach_sidecar.kube.manifest import InjectionError, Object, containers, entries
@@ -69,20 +70,34 @@ def share_roots(spec: Object, sidecar: Object, choices: Choices) -> None:
     found: list[tuple[str, str]] = []
     # Any other volume may be filled by an init container, which runs only after the sidecar has started.
     ready = {
-        volume.get("name")
+        volume.get("name"): volume
         for volume in entries(spec, "volumes")
         if volume.keys() & {"configMap", "secret", "projected", "hostPath", "csi"}
     }
     for container in containers(spec):
         for variable in entries(container, "env"):
-            if variable.get("name") in _TRUSTING and (source := _source(container, variable, ready, choices)):
+            if variable.get("name") in _TRUSTING and (source := _source(container, variable, set(ready), choices)):
                 found += [source] if source not in found else []
     if len(found) > len(_TRUSTING):
         raise InjectionError(f"the containers name over {len(_TRUSTING)} CA files; join them into one")
     for number, (name, (volume, path)) in enumerate(zip(_TRUSTING, found, strict=False)):
         file = f"/run/agent-reach/roots/{number}.crt"
-        sidecar["volumeMounts"].append(mount(volume, file) | {"subPath": path})
+        # The pod's own volume may have modes that keep the sidecar's user out.
+        copy = f"reach-roots-{number}"
+        spec["volumes"].append(_without_modes(ready[volume]) | {"name": copy})
+        # A hostPath may be the file itself.
+        sidecar["volumeMounts"].append(mount(copy, file) | ({} if path == "." else {"subPath": path}))
         sidecar["env"].append({"name": name, "value": file})
+
+
+def _without_modes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: item if key == "csi" else _without_modes(item)
+            for key, item in value.items()
+            if key not in ("defaultMode", "mode")
+        }
+    return [_without_modes(item) for item in value] if isinstance(value, list) else value
 
 
 def _covered(container: Object, choices: Choices) -> list[str]:

@@ -11,7 +11,7 @@ from reach_sidecar.kube.manifest import Object
 UID, PORT, ADMIN_PORT = 17400, 17400, 17401
 SIDECAR, CAPTURE = "reach-sidecar", "reach-capture"
 TRUST_VOLUME, TRUST = "reach-trust", "/run/agent-reach/trust"
-VOLUME_NAMES = re.compile(r"reach-(trust|policy|state|tmp|lock|secret-\d+)")
+VOLUME_NAMES = re.compile(r"reach-(trust|policy|state|tmp|lock|secret-\d+|roots-\d+)")
 # The kubelet signals a native sidecar only once the agent has exited, so no new request is to be waited for.
 GRACE, DRAIN = 0, 25
 STOP_SECONDS = GRACE + DRAIN + 5

@@ -164,8 +164,23 @@ def test_the_agents_own_roots_are_handed_to_the_sidecar(agent, inside):
     spec = spec_of(pod(agent=agent, volumes=[CORP]))
     sidecar = named(spec, "reach-sidecar")
     file = variables(sidecar)["SSL_CERT_FILE"]
-    assert {"name": "corp", "mountPath": file, "subPath": inside, "readOnly": True} in sidecar["volumeMounts"]
+    assert {"name": "reach-roots-0", "mountPath": file, "subPath": inside, "readOnly": True} in sidecar["volumeMounts"]
+    assert named(spec, "reach-roots-0")["configMap"] == CORP["configMap"]
     assert variables(named(spec, "agent"))["REQUESTS_CA_BUNDLE"] == BUNDLE
+
+
+def test_the_sidecar_can_read_roots_that_only_the_agents_user_could():
+    item = {"key": "ca", "path": "ca.pem"}
+    private = {"name": "corp", "secret": {"secretName": "s", "defaultMode": 0o400, "items": [item | {"mode": 0o400}]}}
+    spec = spec_of(pod(agent=trusting("/corp/ca.pem", mountPath="/corp"), volumes=[private]))
+    assert named(spec, "reach-roots-0")["secret"] == {"secretName": "s", "items": [item]}
+    assert named(spec, "corp") == private
+
+
+def test_a_volume_that_is_the_file_of_roots_is_mounted_whole():
+    volume = {"name": "corp", "hostPath": {"path": "/etc/corp.pem", "type": "File"}}
+    spec = spec_of(pod(agent=trusting("/ca.pem", mountPath="/ca.pem"), volumes=[volume]))
+    assert "subPath" not in named(spec, "reach-sidecar")["volumeMounts"][-1]
 
 
 @pytest.mark.parametrize(
