@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-import struct
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -29,7 +28,7 @@ from reach_sidecar.net.sniffing import (
     original_destination,
     peek,
 )
-from reach_sidecar.net.wire import Wire
+from reach_sidecar.net.wire import Wire, reset_on_close
 from reach_sidecar.protocols.urls import Origin
 
 log = logging.getLogger("reach")
@@ -198,7 +197,7 @@ class Listener:
             return await self._splice(sock, server)
         except OSError:
             # The agent's connect has already succeeded, so a reset is as near as we can come to a refusal.
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            reset_on_close(sock)
             raise
         finally:
             if early and not early.cancel() and not early.cancelled() and not early.exception():

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 
 from reach_sidecar import limits
-from reach_sidecar.protocols.urls import Origin
+from reach_sidecar.protocols.urls import METHODS, Origin
 
 Address = tuple[str, int]
 HEAD_SECONDS = 60.0
@@ -62,7 +62,7 @@ async def intended_origin(sock: socket.socket, destination: Address) -> Origin |
     with suppress(TimeoutError, ConnectionAbortedError, ValueError):
         async with asyncio.timeout(DOUBT_SECONDS) as patience:
             data = await peek(sock)
-            while re.fullmatch(rb"[A-Z]{1,20}( [!-~]*( H?T?T?P?/?1?\.?\d?\r?)?)?|\x16", data):
+            while _may_become_http(data) or data == b"\x16":
                 if b" /" in data:  # A method and a path leave little doubt, and a slow client must not slip past.
                     patience.reschedule(asyncio.get_running_loop().time() + HEAD_SECONDS)
                 data = await peek(sock, len(data))
@@ -74,6 +74,12 @@ async def intended_origin(sock: socket.socket, destination: Address) -> Origin |
         scheme, (address, port) = "https" if secure else "http", destination
         return Origin(scheme, Origin.of(scheme, name).host if name else address, port)
     return None
+
+
+def _may_become_http(data: bytes) -> bool:
+    if b" " not in data:
+        return any(method.encode().startswith(data) for method in METHODS)
+    return re.fullmatch(rb"[A-Z]{1,20} ([/h*][!-~]*( H?T?T?P?/?1?\.?\d?\r?)?)?", data) is not None
 
 
 async def _host(sock: socket.socket, data: bytes) -> str | None:

@@ -37,5 +37,5 @@ class Tunnel:
             else:
                 sink.close()
         except Broken:
-            source.close()
-            sink.close()
+            source.reset()
+            sink.reset()

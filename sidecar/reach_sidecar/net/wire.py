@@ -1,11 +1,20 @@
 """A connection as a stream of bytes, with flow control both ways."""
 
 import asyncio
+import socket
+import struct
+from contextlib import suppress
 from typing import cast
 
 from reach_sidecar.messages import Broken
 
 HIGH_WATER = 256 * 1024
+KEEPALIVE = {"TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_KEEPIDLE": 30}
+
+
+def reset_on_close(sock: socket.socket) -> None:
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def write_soon(transport: asyncio.Transport, data: bytes) -> None:
@@ -35,6 +44,12 @@ class Wire(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        # Our kernel answers the agent's own keepalives, so a server that has vanished is ours to notice.
+        with suppress(OSError, AttributeError):
+            sock = transport.get_extra_info("socket")
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in KEEPALIVE.items():
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def data_received(self, data: bytes) -> None:
         self.push(data)
@@ -104,3 +119,9 @@ class Wire(asyncio.Protocol):
 
     def close(self) -> None:
         self.transport.close()
+
+    def reset(self) -> None:
+        """Close so that the other side sees a break, and does not take what it has for the whole."""
+        if not self.transport.is_closing():
+            reset_on_close(self.transport.get_extra_info("socket"))
+            self.close()

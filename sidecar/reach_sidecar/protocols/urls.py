@@ -10,8 +10,8 @@ from reach_sidecar.settings import Parsed
 
 Segments = tuple[str, ...]
 _PLAIN = re.compile(r"(?:/[\w~,:@=+$-][\w~,:@=+$.-]*+)*+", re.ASCII)
-_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "QUERY", "SEARCH", "PURGE", "REPORT"]
-_METHODS += ["COPY", "MOVE", "LOCK", "UNLOCK", "MKCOL", "PROPFIND", "PROPPATCH", "MERGE"]
+METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "QUERY", "SEARCH", "PURGE", "REPORT"]
+METHODS += ["COPY", "MOVE", "LOCK", "UNLOCK", "MKCOL", "PROPFIND", "PROPPATCH", "MERGE"]
 _PORTS = {"http": 80, "https": 443}
 # Stands for an escaped slash inside a segment while segments are joined for matching.
 _INNER_SLASH = "\U0010fffe"
@@ -104,8 +104,8 @@ class Endpoint(Parsed):
             raise ValueError("write a method and a path below the route's upstream, as in GET /orders/{order_id}")
         if "?" in match[2]:
             raise ValueError("leave the query out: it is read as arguments, and `match:` can tell tools apart by it")
-        if match[1].upper() not in _METHODS:
-            raise ValueError(f"{match[1]} is not a method; use one of {', '.join(_METHODS[:6])}")
+        if match[1].upper() not in METHODS:
+            raise ValueError(f"{match[1]} is not a method; use one of {', '.join(METHODS[:6])}")
         if colon := re.search(r"/:(\w+)", match[2]):
             raise ValueError(f"write the path parameter :{colon[1]} as {{{colon[1]}}}")
         bare = re.sub(r"\{[^{}/]+\}", "x", match[2])
