@@ -21,8 +21,11 @@ tools:                                # all run inside the agent
     plugins:
       router:
         rules:
-          # Words such as "hot", "like" and 热 have other meanings, so they count only within a phrase.
-          - keywords: [weather, forecast, temperature, the temp, current temp, humidity, how many degrees, rain, raining, rainy, snow,
+          # Words such as "hot", "snow", "like" and 热 have other meanings, so they count only within a phrase.
+          - keywords: [weather, forecast, temperature, the temp, current temp, humidity, how many degrees,
+                       it rain, going to rain, gonna rain, supposed to rain, likely to rain, any rain, be rain,
+                       it snow, going to snow, gonna snow, supposed to snow, likely to snow, any snow, be snow,
+                       chance of rain, chances of rain, chance of snow, chances of snow, raining, rainy,
                        snowing, sunny, windy, cloudy, foggy, humid, how hot, how cold, how warm, how chilly,
                        it hot, it cold, it warm, it chilly, it freezing, be hot, be cold, be warm, be chilly,
                        it like outside, weather like, forecast like, temperature like,
@@ -33,7 +36,7 @@ tools:                                # all run inside the agent
                        冷吗, 热吗, 冷么, 热么, 冷不, 热不, 冷不冷, 热不热, 多冷, 多热, 风大吗, 风大不大,
                        下不下雨, 下不下雪, 下雨不, 下雪不, 有雨不, 有雨没, 下雨没, 下雪没, 带伞, 带雨伞]
             ignore: [in, at, for, over in, will, be, going to, gonna, should, does, expected, expect, supposed to,
-                     likely to, chance of, chances of, look, looking, look like, looks like, looking like, be like,
+                     likely to, look, looking, look like, looks like, looking like, be like,
                      doing, outside, out, report, update, conditions, to bring, to take, "'s",
                      预报, 情况, 状况, 概率, 最高, 最低, 会不会, 是不是, 会, 在, 市, 那边, 这边, 外面, 出门, 了吗,
                      要, 要不要, 需要, 需不需要, 用不用, 好吗, 好不好, 高吗, 大概]

@@ -18,6 +18,7 @@ from reach_plugins.router.toolsets import Toolset
 from reach_sidecar.api import Message, ToolSpec
 from reach_sidecar.testing import Say, ScriptedModel, Sidecar, Use, a_rig, a_turn
 from reach_sidecar.testing.builders import MODEL
+from tests.benchmarks.phrasings import DEVELOPMENT, OTHER, PLAIN, TRAPS
 from tests.support import trajectories, wire
 from tests.support.needs import ROOT, records
 
@@ -218,141 +219,6 @@ def replay():
 # The assistant
 
 
-def weather(city, day="today"):
-    return "get_weather", {"city": city, "day": day}
-
-
-def flights(origin, destination, day):
-    return "search_flights", {"origin": origin, "destination": destination, "day": day}
-
-
-def date(day="today"):
-    return "get_date", {"day": day}
-
-
-# Model-labelled, and written after the rules, which have since only been narrowed.
-# Each request has the one call that answers it, if any.
-PLAIN = {
-    "What's the weather in London?": weather("London"),
-    "weather tokyo tomorrow": weather("Tokyo", "tomorrow"),
-    "How cold is it in Berlin right now?": weather("Berlin"),
-    "Will it rain in Sydney tomorrow?": weather("Sydney", "tomorrow"),
-    "Give me the forecast for New York City on 2027-03-14": weather("New York", "2027-03-14"),
-    "Hey, what's it like outside in Paris today?": weather("Paris"),
-    "Do I need an umbrella in Singapore today?": weather("Singapore"),
-    "Current temperature in Hong Kong, please": weather("Hong Kong"),
-    "Is it going to snow in Beijing the day after tomorrow?": weather("Beijing", "day after tomorrow"),
-    "What's tomorrow's weather in LA?": weather("Los Angeles", "tomorrow"),
-    "How's the weather in Madrid?": weather("Madrid"),
-    "上海今天天气怎么样？": weather("Shanghai"),
-    "帮我查一下明天深圳的天气": weather("Shenzhen", "tomorrow"),
-    "杭州后天会下雨吗": weather("Hangzhou", "day after tomorrow"),
-    "北京现在多少度？": weather("Beijing"),
-    "成都明天冷不冷": weather("Chengdu", "tomorrow"),
-    "广州天气预报": weather("Guangzhou"),
-    "东京明儿天气咋样": weather("Tokyo", "tomorrow"),
-    "Find flights from London to Paris tomorrow": flights("London", "Paris", "tomorrow"),
-    "Any flights to Tokyo from SF on 2027-02-01?": flights("San Francisco", "Tokyo", "2027-02-01"),
-    "Shanghai to Singapore flights today": flights("Shanghai", "Singapore", "today"),
-    "Show me tomorrow's flights from Berlin to New York": flights("Berlin", "New York", "tomorrow"),
-    "I need a flight from Sydney to Hong Kong tomorrow": flights("Sydney", "Hong Kong", "tomorrow"),
-    "I want to fly from Paris to Berlin tomorrow, what are my options?": flights("Paris", "Berlin", "tomorrow"),
-    "What flights go from LA to NYC today?": flights("Los Angeles", "New York", "today"),
-    "查一下明天北京到上海的航班": flights("Beijing", "Shanghai", "tomorrow"),
-    "后天从深圳飞成都的机票": flights("Shenzhen", "Chengdu", "day after tomorrow"),
-    "今天有没有广州去杭州的飞机？": flights("Guangzhou", "Hangzhou", "today"),
-    "2027-02-10香港飞往伦敦有哪些航班": flights("Hong Kong", "London", "2027-02-10"),
-    "明天武汉到北京的航班": flights("Wuhan", "Beijing", "tomorrow"),
-    "What's the date today?": date(),
-    "What day is it?": date(),
-    "what day of the week is 2027-05-01": date("2027-05-01"),
-    "Tell me tomorrow's date": date("tomorrow"),
-    "Which weekday is the day after tomorrow?": date("day after tomorrow"),
-    "今天几号？": date(),
-    "明天是星期几": date("tomorrow"),
-    "请问今天是几月几日": date(),
-    "后天周几呀": date("day after tomorrow"),
-    "今天的日期是什么": date(),
-}
-OTHER = dict.fromkeys(
-    [
-        "Book me on flight CA1501",
-        "Thanks, that's all for today",
-        "What's the weather in Paris and in London?",
-        "Suggest a weekend trip somewhere warm",
-        "帮我订明天北京到上海的机票",
-        "查下上海天气，然后找去那里的航班",
-        "你能做什么？",
-        "How much luggage can I take on a flight?",
-    ]
-)
-# Made to look like a rule's request, and no part of the mix. The rules were narrowed because of four of these.
-TRAPS = dict.fromkeys(
-    [
-        "Don't check the weather in Berlin",
-        "I didn't ask for flights from London to Paris today",
-        "What was the weather in Tokyo yesterday?",
-        "Weather in Paris, Texas",
-        "Weather in London next week",
-        "Why is the weather in London so bad?",
-        "Translate 'weather in Paris' into French",
-        "Cancel my flight from Beijing to Shanghai tomorrow",
-        "Is my flight from Beijing to Shanghai tomorrow delayed?",
-        "Check in for my flight from London to Paris tomorrow",
-        "Flights from London to Paris to Berlin tomorrow",
-        "Flights from London to Paris",
-        "Cheapest direct flights from London to Paris tomorrow",
-        "I need a date",
-        "What day is Christmas?",
-        "What's the date in Sydney?",
-        "I have a cold in Paris",
-        "Find me a date for tomorrow",
-        "Weather in Paris? Flights from London to Paris today?",
-        "Thanks for the Paris weather",
-        "不用查北京天气了",
-        "别给我看明天北京到上海的航班",
-        "北京昨天天气怎么样",
-        "北京上海明天天气",
-        "上海大后天天气",
-        "北京的天气为什么这么干",
-        "春节是几号",
-        "我要退明天北京到上海的机票",
-        "农历今天几号",
-        "北京烤鸭要烤多少度",
-    ]
-)
-# The same kind, written after that. Two of these led to narrower rules again.
-LATER_TRAPS = dict.fromkeys(
-    [
-        "I hate the weather in London",
-        "What's the weather usually like in Sydney?",
-        "Is the weather better in Paris than in Berlin?",
-        "Weather in Tokyo at 6 pm",
-        "What's the temperature in Berlin in Kelvin?",
-        "Sales forecast for Singapore",
-        "Is the pool warm in LA?",
-        "What's hot in Tokyo right now?",
-        "Remind me to check the weather in Beijing tomorrow",
-        "You told me the weather in Paris",
-        "Change the flight from London to Berlin to tomorrow",
-        "Get me on a flight from Paris to Tokyo tomorrow",
-        "How long is the flight from Sydney to Singapore today?",
-        "Return flights from New York to London tomorrow",
-        "What day is it in Tokyo?",
-        "Save the date",
-        "What day is my flight?",
-        "What date did I give you?",
-        "上海下周天气",
-        "深圳的天气真热啊",
-        "明天北京到上海的高铁",
-        "帮我改签明天广州到成都的航班",
-        "明天北京到上海的机票多少钱",
-        "下周一是几号",
-        "杭州明天适合穿什么",
-    ]
-)
-
-
 def assistant_run(requests, latency=0, router=True):
     """For each request: the call made without the model, if any, and the seconds to the first and the last reply."""
     policy = yaml.safe_load((ROOT / "policies" / "assistant.yaml").read_text("utf-8"))
@@ -393,9 +259,10 @@ def assistant():
     count = sum(call is not None for call, *_ in routed.values())
     print(f"{len(PLAIN)} plain requests and {len(OTHER)} others, a scripted model of {MODEL_SECONDS} s, instant tools")
     print(f"routed without the model: {count} ({count / len(mix):.1%})")
+    print(f"plain requests missed: {[text for text in PLAIN if not routed[text][0]]}")
     print(f"wrong routes in the mix: {wrong_routes(mix, routed)}")
-    for what, traps in (("traps", TRAPS), ("later traps", LATER_TRAPS)):
-        print(f"wrong routes in {len(traps)} {what}: {wrong_routes(traps, assistant_run(traps))}")
+    for what, requests in (("look-alikes", TRAPS), ("development requests", DEVELOPMENT)):
+        print(f"wrong routes in {len(requests)} {what}: {wrong_routes(requests, assistant_run(requests))}")
     for column, what in ((1, "first reply"), (2, "final words")):
         after, before = (mean(row[column] for row in run.values()) for run in (routed, plain))
         print(f"mean time to the {what}: {before * 1e3:.0f} to {after * 1e3:.0f} ms, {1 - after / before:.1%} less")

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from reach_sidecar.testing import Say, ScriptedModel, Use
-from tests.benchmarks import routing
+from tests.benchmarks import phrasings, routing
 from tests.support import wire
 from tests.support.callers import Conversation
 from tests.support.needs import ROOT
@@ -248,10 +248,10 @@ def test_recorded_calls_can_all_be_made_and_the_metrics_count_what_was_saved():
 
 
 def test_the_example_assistant_routes_most_plain_requests_and_none_wrongly():
-    requests = routing.PLAIN | routing.OTHER | routing.TRAPS | routing.LATER_TRAPS
+    requests = phrasings.PLAIN | phrasings.OTHER | phrasings.TRAPS | phrasings.DEVELOPMENT
     outcomes = routing.assistant_run(requests)
     assert routing.wrong_routes(requests, outcomes) == []
-    assert sum(outcomes[text][0] is not None for text in routing.PLAIN) >= 0.7 * len(routing.PLAIN)
+    assert sum(outcomes[text][0] is not None for text in phrasings.PLAIN) >= 0.7 * len(phrasings.PLAIN)
 
 
 def command(*arguments):

@@ -20,8 +20,9 @@ FILLER = (
     *re.findall(
         r"\S+",
         """a an any are can check could do find get give hello hey hi how how's hows i i'd is it it's me need please pls
-        plz see show tell the there us want what what's whats would you kindly quick quickly just ok okay so yo
-        请问 请 麻烦 你好 您好 你 帮我 帮忙 给我 告诉我 我想 想 知道 查询 查看 查查 查 看看 看 一下 下
+        plz see show tell the there us want what what's whats would you kindly quick quickly just ok okay yo
+        请问 请 麻烦 你好 您好 你能 你能不能 你可以 你知道 你帮我 帮我 帮忙 给我 告诉我 我想 想 知道
+        查询 查看 查查 查 看看 看 一下 下
         瞅瞅 问一下 问下 想问 我想问 说说 怎么样 怎样 咋样 如何 是 什么 啥 多少 的 吗 么 嘛 呢 啊 呀 吧 呗
         能 能不能 可以 有没有 有哪些 有""",
     ),
