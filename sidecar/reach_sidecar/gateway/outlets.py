@@ -194,3 +194,4 @@ class StreamOutlet(Outlet):
         self._result.close()
         if self._heartbeat:
             self._heartbeat.cancel()
+            self._heartbeat = None  # Its traceback leads back here, and would keep the whole reply until a collection.
