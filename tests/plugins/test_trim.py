@@ -71,7 +71,7 @@ async def test_bad_arguments_are_refused_by_name(arguments):
 @pytest.mark.parametrize(("text", "on_the_loop"), [(LONG, True), (LONG * 10, False)], ids=["small", "big"])
 async def test_only_a_small_result_is_trimmed_on_the_event_loop(monkeypatch, text, on_the_loop):
     loops = []
-    monkeypatch.setattr(reach_plugins.trim, "trim", lambda *_: loops.append(asyncio._get_running_loop()) or "")
+    monkeypatch.setattr(reach_plugins.trim, "trim", lambda *_, **__: loops.append(asyncio._get_running_loop()) or "")
     async with rigged() as rig:
         await cuts(rig, text)
     assert [loop is not None for loop in loops] == [on_the_loop]

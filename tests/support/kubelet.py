@@ -118,11 +118,12 @@ class Kubelet:
         steps = [["mount", "-t", "tmpfs", "-o", "mode=755", "root", root], ["mkdir", f"{root}/proc", f"{root}/tmp"]]
         steps.append(["mount", "-t", "proc", "proc", f"{root}/proc"])
         mounts = [(folder, folder, "rbind,ro") for folder in _image_folders()]
-        for each in sorted(container.get("volumeMounts", []), key=lambda each: each["mountPath"]):
+        for each in container.get("volumeMounts", []):
             source = self._volumes[each["name"]] / each.get("subPath", "")
             assert source.exists(), f"{each} is mounted before it is written"
             mounts.append((source, Path(each["mountPath"]), "bind,ro" if each.get("readOnly") else "bind"))
-        for source, target, options in mounts:
+        # The outermost first: a checkout may lie under a volume's path, as it does in /tmp.
+        for source, target, options in sorted(mounts, key=lambda mount: mount[1]):
             if source.is_dir():
                 steps.append(["mkdir", "-p", f"{root}{target}"])
             elif not target.exists():
