@@ -1,6 +1,7 @@
 """What `reach inject` prints is run, container by container, and governs an agent that knows nothing of it."""
 
 import json
+import shlex
 import ssl
 import sys
 import threading
@@ -16,7 +17,7 @@ from click.testing import CliRunner
 
 from reach_sidecar.cli import main
 from reach_sidecar.testing.process import eventually
-from tests.support.kubelet import IMAGE, Kubelet
+from tests.support.kubelet import IMAGE, Kubelet, image_folders
 from tests.support.namespaces import SERVER, Network
 from tests.support.valkey import ValkeyServer
 
@@ -34,7 +35,9 @@ tools:
   refund: {route: shop, http: POST /refunds, effect: write}
 """
 # Prints the variables of each process in sight, and each file in the places where volumes are mounted.
-EVERYTHING = ["sh", "-c", "cat /proc/[0-9]*/environ; find /run /var /tmp -type f -exec cat {} +; true"]
+# The image is left out: it may lie in one of these folders, and it holds this file.
+_IMAGE = "".join(f"-path {shlex.quote(str(folder))} -prune -o " for folder in image_folders())
+EVERYTHING = ["sh", "-c", f"cat /proc/[0-9]*/environ; find /run /var /tmp {_IMAGE} -type f -exec cat {{}} +; true"]
 
 
 def python(code):

@@ -21,7 +21,7 @@ IMAGE = "reach:test"
 _RUNTIME_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID", "NET_BIND_SERVICE", "NET_RAW"]
 
 
-def _image_folders():
+def image_folders():
     python = [Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve().parents[1]]
     if Path(sys.executable).is_symlink():
         python.append((Path(sys.executable).parent / Path(sys.executable).readlink()).parents[1])
@@ -117,7 +117,7 @@ class Kubelet:
     def _mounting(self, container, root):
         steps = [["mount", "-t", "tmpfs", "-o", "mode=755", "root", root], ["mkdir", f"{root}/proc", f"{root}/tmp"]]
         steps.append(["mount", "-t", "proc", "proc", f"{root}/proc"])
-        mounts = [(folder, folder, "rbind,ro") for folder in _image_folders()]
+        mounts = [(folder, folder, "rbind,ro") for folder in image_folders()]
         for each in container.get("volumeMounts", []):
             source = self._volumes[each["name"]] / each.get("subPath", "")
             assert source.exists(), f"{each} is mounted before it is written"
