@@ -105,7 +105,7 @@ class Audit:
             reason = "the audit cannot be written"
             return Result.refusing(Refusal("unavailable", f"Not sent: {reason}.", reason, retry_after=1), "audit")
         result = await send(call)
-        if snapshot and result.delivery != "not_sent" and not result.refused:
+        if snapshot and not result.did_nothing:
             # After a timeout the write may still be running, and the caller has waited long enough.
             after = None if result.later else await _look(snapshot, call, services)
             change = _change(before, after, snapshot.fields or settings.fields, services)

@@ -161,7 +161,7 @@ def _may_write(call: Call) -> bool:
         return call.is_write
     if call.route.kind == "mcp":
         return call.name is not None
-    return call.request is not None and call.request.method not in ("GET", "HEAD", "OPTIONS")
+    return call.request is not None and call.request.method not in api.SAFE_METHODS
 
 
 def _key(call: Call, version: str) -> str:

@@ -10,7 +10,7 @@ from reach_sidecar.fields import MISSING, FieldPath
 from reach_sidecar.hookspecs import hookimpl
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.lru import Lru
-from reach_sidecar.messages import Broken, Headers, Request, Result, Stream
+from reach_sidecar.messages import SAFE_METHODS, Broken, Headers, Request, Result, Stream
 from reach_sidecar.refusals import Refusal
 from reach_sidecar.secrets import Secret, SecretError
 from reach_sidecar.services import AdminError, Services
@@ -37,6 +37,7 @@ from reach_sidecar.turns import (
 __all__ = [
     "MISSING",
     "NOTE",
+    "SAFE_METHODS",
     "AdminError",
     "Answer",
     "Broken",

@@ -23,6 +23,7 @@ from reach_sidecar.journal import FileJournal
 from reach_sidecar.net import trust
 from reach_sidecar.net.ca import Authority
 from reach_sidecar.net.listener import Listener, bind
+from reach_sidecar.net.sniffing import Address
 from reach_sidecar.policy.load import BUILT_IN
 from reach_sidecar.policy.watch import PolicyFile
 from reach_sidecar.services import Services
@@ -30,7 +31,6 @@ from reach_sidecar.state import StateFolder, publish
 from reach_sidecar.store.open import open_store
 
 log = logging.getLogger("reach")
-Address = tuple[str, int]
 
 
 class StartError(Exception):

@@ -13,6 +13,7 @@ from reach_sidecar import jsontext, limits
 from reach_sidecar.refusals import CODES, Refusal
 
 Headers = CIMultiDict[str]
+SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 Delivery = Literal["not_sent", "answered", "unknown"]
 
 
@@ -83,6 +84,11 @@ class Result:
         result = cls(delivery, CODES[refusal.code].status, plugin=plugin, code=refusal.code, refusal=refusal)
         result.failed, result.retryable, result.in_doubt = True, retryable, delivery == "unknown"
         return result
+
+    @property
+    def did_nothing(self) -> bool:
+        """True only when that is certain: the request never left, or the server refused it."""
+        return self.delivery == "not_sent" or self.refused
 
     @property
     def is_event_stream(self) -> bool:

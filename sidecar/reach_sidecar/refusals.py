@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from reach_sidecar import jsontext
+
 Language = Literal["en", "zh"]
 
 
@@ -91,6 +93,9 @@ class Wording:
 
     def say(self, refusal: Refusal) -> str:
         return refusal.say or self._sentences[refusal.code]
+
+    def for_model(self, refusal: Refusal, audit_id: str) -> str:
+        return jsontext.dumps(self.envelope(refusal, audit_id)).decode()
 
     def envelope(self, refusal: Refusal, audit_id: str) -> dict[str, Any]:
         return {

@@ -62,7 +62,7 @@ class Confirm:
         if refusal:
             return Result.refusing(refusal, "confirm")
         result = await send(call)
-        if result.delivery == "not_sent" or result.refused:
+        if result.did_nothing:
             _conclude(approval, call, "refund", services)
         elif not result.in_doubt:
             call.receipt.then(lambda heard: heard and _conclude(approval, call, "heard", services))

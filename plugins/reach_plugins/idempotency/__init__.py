@@ -8,7 +8,20 @@ from reach_plugins.idempotency.ledger import Ledger
 from reach_plugins.idempotency.records import Reply
 from reach_plugins.idempotency.repeats import KEY_HEADER, Claim, Decision
 from reach_plugins.idempotency.settling import Settling
-from reach_sidecar.api import Call, Refusal, Refuse, Result, Route, Send, Services, StoreError, Tool, hookimpl, limits
+from reach_sidecar.api import (
+    SAFE_METHODS,
+    Call,
+    Refusal,
+    Refuse,
+    Result,
+    Route,
+    Send,
+    Services,
+    StoreError,
+    Tool,
+    hookimpl,
+    limits,
+)
 
 KEPT_BYTES = 8 * limits.MIB
 LONGEST_WAIT_SECONDS = 600.0
@@ -141,10 +154,9 @@ class Idempotency:
         return result
 
     def _ending(self, write_id: str, result: Result, claim: Claim, resent: bool) -> asyncio.Future[object]:
-        nothing_done = result.delivery == "not_sent" or result.refused
-        if nothing_done and not resent:
+        if result.did_nothing and not resent:
             return self._ledger.record(write_id, records.free)
-        if nothing_done or result.in_doubt or (resent and result.status == 409):
+        if result.did_nothing or result.in_doubt or (resent and result.status == 409):
             why = result.refusal.reason if result.refusal else f"the answer was HTTP {result.status}"
             return self._ledger.record(write_id, records.doubt, why, False)
         keep = claim.can_be_replayed and result.rest is None and len(result.body) <= KEPT_BYTES
@@ -153,7 +165,7 @@ class Idempotency:
 
 def _count_undeclared(call: Call, settings: repeats.Settings, services: Services) -> None:
     """An undeclared write is never merged, but it does come between two writes of its session."""
-    if (session := call.caller.session) and call.request and call.request.method not in ("GET", "HEAD", "OPTIONS"):
+    if (session := call.caller.session) and call.request and call.request.method not in SAFE_METHODS:
         services.store.update(lambda rows: rows.put(repeats.last_write_key(session), call.id, settings.ttl), soon=True)
 
 

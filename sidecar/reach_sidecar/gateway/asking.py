@@ -179,7 +179,7 @@ class Asking:
 
     def _told(self, item: Judged) -> tuple[str, bool]:
         if stop := item.judgement.stop:
-            return jsontext.dumps(self._visit.policy.wording.envelope(stop.refusal, item.call.id)).decode(), True
+            return self._visit.policy.wording.for_model(stop.refusal, item.call.id), True
         return NOT_RUN, True
 
     async def _ask_again(self, draft: Draft, rejected: Reply, answers: list[tuple[str, bool]]) -> Reply | None:

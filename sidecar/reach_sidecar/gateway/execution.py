@@ -6,7 +6,6 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from reach_sidecar import jsontext
 from reach_sidecar.calls import Call, Link, Refuse
 from reach_sidecar.chain import Chain
 from reach_sidecar.events import NOBODY, Caller, new_id
@@ -73,7 +72,7 @@ class Execution:
         if chain.result_editors and call.name and not result.refusal:
             result = await self._edited(result)
         if finish_link and call.link:
-            if result.delivery == "not_sent" or result.refused:
+            if result.did_nothing:
                 finish_link(
                     "refused"
                     if result.refused and not result.retryable and result.status != 401 and result.failed
@@ -127,7 +126,7 @@ class Execution:
         """Frameworks hide HTTP errors from the model, so it is told on the model's side."""
         call = self._call
         if result.refusal and call.route.kind != "mcp":
-            text = jsontext.dumps(self._wording.envelope(result.refusal, call.id)).decode()
+            text = self._wording.for_model(result.refusal, call.id)
         elif not (text := REPLAYED if result.code == "replayed" else ""):
             return ""
         # On Anthropic, notes come after all of a message's results.

@@ -10,13 +10,12 @@ from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.execution import Execution, new_call
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import TooLarge
-from reach_sidecar.messages import Request
+from reach_sidecar.messages import SAFE_METHODS, Request
 from reach_sidecar.policy.compiled import ToolEntry
 from reach_sidecar.protocols.http_tools import Parts, methods_of
 from reach_sidecar.refusals import Refusal
 
 Candidate = tuple[ToolEntry, dict[str, str]]
-_SAFE = ("GET", "HEAD", "OPTIONS")
 
 
 def candidates(visit: Visit) -> list[list[Candidate]]:
@@ -99,7 +98,7 @@ def _rewritten(call: Call, entry: ToolEntry, parts: Parts, prefix: str) -> Reque
 
 async def _undeclared(visit: Visit) -> None:
     denies = visit.route.denies
-    denied = denies == "all" or (denies == "writes" and any(m not in _SAFE for m in methods_of(visit.request)))
+    denied = denies == "all" or (denies == "writes" and any(m not in SAFE_METHODS for m in methods_of(visit.request)))
     if not (denied and await turned_away(visit, UNDECLARED, strict=True, event="verdict")):
         await relay(visit)
 

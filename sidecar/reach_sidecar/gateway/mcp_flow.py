@@ -1,6 +1,5 @@
 """MCP: each `tools/call` goes through its chain, and everything else is relayed."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -72,9 +71,7 @@ async def _deliver(visit: Visit, call: Call, reader: ResponseReader, result: Res
         # The server closed its stream so that the client resumes it. That is between the two of them.
         return await exchange.finish()
     if not result.refusal and result.body is reader.response:
-        if exchange.started:
-            return await exchange.finish(reader.event)
-        return await exchange.send(replace(result, headers=reader.headers, body=reader.event))
+        return await reader.pass_on(result, exchange)
     response: Any
     if result.refusal:
         response = mcp.error_result(reader.request_id, visit.policy.wording.envelope(result.refusal, call.id))

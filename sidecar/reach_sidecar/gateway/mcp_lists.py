@@ -31,9 +31,7 @@ async def handle(visit: Visit, message: Json) -> None:
             if exchange.started:
                 return await exchange.finish(sse.event(response, "message"))
             return await exchange.send(replace(result, body=jsontext.dumps(response)))
-        if exchange.started:
-            return await exchange.finish(reader.event)
-        return await exchange.send(replace(result, headers=reader.headers, body=reader.event))
+        return await reader.pass_on(result, exchange)
 
     await Execution(parts, place, call, visit.policy.wording).run(deliver)
 

@@ -33,6 +33,12 @@ class ResponseReader:
         """The agent has its answer. A write that is still open upstream has nobody left to inform."""
         self._exchange = None
 
+    async def pass_on(self, result: Result, exchange: Exchange) -> None:
+        """Give the agent the response as the server wrote it."""
+        if exchange.started:
+            return await exchange.finish(self.event)
+        return await exchange.send(replace(result, headers=self.headers, body=self.event))
+
     async def __call__(self, call: Call, result: Result) -> Result:
         self.ended_cleanly = False
         try:

@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from reach_sidecar import jsontext
 from reach_sidecar.calls import Call
 from reach_sidecar.events import Caller
 from reach_sidecar.gateway.context import Machinery, Visit
@@ -65,7 +64,7 @@ async def serve_for_model(visit: Visit, item: Judged) -> tuple[str, bool]:
     call = msgspec.structs.replace(item.call, stage="executing")
     result = await _whole_result(Execution(visit.parts, item.place, call, visit.policy.wording), judged=True)
     if result.refusal:
-        return jsontext.dumps(visit.policy.wording.envelope(result.refusal, call.id)).decode(), True
+        return visit.policy.wording.for_model(result.refusal, call.id), True
     return result.body.decode(errors="replace"), result.failed
 
 
