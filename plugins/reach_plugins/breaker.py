@@ -80,7 +80,7 @@ class Breaker:
 
     @hookimpl
     def applies(self, tool: Tool | None) -> bool:
-        return tool is not None
+        return tool is not None and not tool.uses
 
     @hookimpl
     def check(
@@ -102,7 +102,8 @@ class Breaker:
         yield
 
     def _circuit(self, route: Route, tool: Tool | None, settings: BreakerSettings) -> tuple[tuple[str, str], Circuit]:
-        key = (route.name, tool.name if tool and settings.scope == "tool" else "")
+        # Tools that share no upstream do not fail together.
+        key = (route.name, tool.name if tool and (settings.scope == "tool" or route.kind == "local") else "")
         if key not in self._circuits:
             self._circuits[key] = Circuit()
             self._gauge.labels(*key).set(0)

@@ -55,7 +55,13 @@ class Cache:
     def check(self, tool: Tool | None, named: bool) -> str | None:
         if named and tool and tool.effect != "read":
             return f"only reads are cached; give {tool.name} `effect: read`, or take the cache off it"
+        if named and tool and tool.uses:
+            return f"no write would clear the cache of {tool.name}; put the cache on the tools that it uses"
         return None
+
+    @hookimpl
+    def applies(self, tool: Tool | None) -> bool:
+        return not (tool and tool.uses)
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: Settings | None, services: Services) -> Result:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from reach_sidecar import api
-from reach_sidecar.api import Call, Duration, Lru, Result, Send, Services, hookimpl, jsontext
+from reach_sidecar.api import Call, Duration, Lru, Result, Send, Services, Tool, hookimpl, jsontext
 
 # A route may save up this many retries, and earns one a second besides its share of the calls.
 BUDGET_CAP = 20.0
@@ -37,6 +37,10 @@ class Retry:
         self._calls: dict[str, int] = {}
         self._budgets: dict[str, tuple[float, float]] = {}
         self._spent: Lru[str, float] = Lru(10_000)
+
+    @hookimpl
+    def applies(self, tool: Tool | None) -> bool:
+        return not (tool and tool.uses)
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: Settings, services: Services) -> Result:
@@ -88,7 +92,7 @@ def _worth_retrying(call: Call, result: Result) -> bool:
     if not isinstance(call.request.body, bytes):
         return False
     if call.is_write:
-        return result.refused or (call.route.honours_idempotency_key and "Idempotency-Key" in call.request.headers)
+        return result.refused or (call.route.honours_idempotency_key and api.KEY_HEADER in call.request.headers)
     # SDKs retry their own model calls.
     return call.is_read or (call.route.kind == "http" and call.request.method in ("GET", "HEAD"))
 

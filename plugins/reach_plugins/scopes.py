@@ -38,7 +38,7 @@ class Scopes:
             return []
         forbidden = tuple(
             name
-            for name in turn.tools
+            for name in (*turn.tools, *turn.offered)
             if (grants := turn.settings_for(name, Grants))
             and not grants.allow(turn.called(name), turn.declared(name), turn.caller)
         )
@@ -46,7 +46,7 @@ class Scopes:
 
     @hookimpl
     def judge(self, call: Call, settings: Grants) -> Refuse | None:
-        if call.served or call.name is None or settings.allow(call.name, call.tool, call.caller):
+        if call.is_lookup or call.name is None or settings.allow(call.name, call.tool, call.caller):
             return None
         who = "This user" if call.caller.actor or call.caller.roles else "The user is not identified, and so"
         message = f"{who} may not use the tool {call.name[:200]}. Do not try it again, or another way round; say so."

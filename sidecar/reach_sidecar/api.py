@@ -1,16 +1,17 @@
 """The public plugin API. Built-in plugins use this and nothing else, as outside plugins do."""
 
-from reach_sidecar import jsontext, limits
+from reach_sidecar import jsontext, limits, webhooks
 from reach_sidecar.calls import Call, Hold, Link, Mend, Receipt, Refuse, Rewrite, Send, Verdict
-from reach_sidecar.cel import Expression, ExpressionError
+from reach_sidecar.cel import Expression, ExpressionError, Template
 from reach_sidecar.clock import Clock
-from reach_sidecar.declared import Route, Tool
-from reach_sidecar.events import Caller, Event, new_id
+from reach_sidecar.declared import Route, Served, Tool
+from reach_sidecar.endpoints import Endpoint
+from reach_sidecar.events import Caller, Event, new_id, read_numbers, write_numbers
 from reach_sidecar.fields import MISSING, FieldPath
 from reach_sidecar.hookspecs import hookimpl
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.lru import Lru
-from reach_sidecar.messages import SAFE_METHODS, Broken, Headers, Request, Result, Stream
+from reach_sidecar.messages import KEY_HEADER, SAFE_METHODS, USED_HEADER, Broken, Headers, Request, Result, Stream
 from reach_sidecar.refusals import Refusal
 from reach_sidecar.secrets import Secret, SecretError
 from reach_sidecar.services import AdminError, Services
@@ -33,11 +34,14 @@ from reach_sidecar.turns import (
     Turn,
     Usage,
 )
+from reach_sidecar.webhooks import Webhook
 
 __all__ = [
+    "KEY_HEADER",
     "MISSING",
     "NOTE",
     "SAFE_METHODS",
+    "USED_HEADER",
     "AdminError",
     "Answer",
     "Broken",
@@ -48,6 +52,7 @@ __all__ = [
     "DropTools",
     "Duration",
     "Edit",
+    "Endpoint",
     "Event",
     "Expression",
     "ExpressionError",
@@ -77,20 +82,26 @@ __all__ = [
     "SecretError",
     "Section",
     "Send",
+    "Served",
     "Services",
     "SetText",
     "Settings",
     "Store",
     "StoreError",
     "Stream",
+    "Template",
     "Tool",
     "ToolSpec",
     "Turn",
     "Unreadable",
     "Usage",
     "Verdict",
+    "Webhook",
     "hookimpl",
     "jsontext",
     "limits",
     "new_id",
+    "read_numbers",
+    "webhooks",
+    "write_numbers",
 ]

@@ -1,11 +1,12 @@
 """A tool call, and the verdicts that plugins pass on it."""
 
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import msgspec
 
 from reach_sidecar.declared import Route, Tool
+from reach_sidecar.endpoints import Endpoint
 from reach_sidecar.events import NOBODY, Caller, Event, new_id
 from reach_sidecar.messages import Request, Result
 from reach_sidecar.refusals import Refusal
@@ -58,6 +59,26 @@ class Link(msgspec.Struct, gc=False):
     ambiguous: bool = False
 
 
+class Errand(Protocol):
+    """What a plugin that carries out a declared tool can do, under the policy that the call began with."""
+
+    async def step(self, call: "Call", name: str, arguments: Any, label: str, nth: int = 0) -> Result:
+        """Call one of the tools that it `uses`, through that tool's whole chain. A failure always has a `refusal`.
+
+        A write is made once for each `label` of one run, however often the run is taken up again.
+        `nth` tells apart steps that may be identical. The body is whole and decompressed.
+        """
+
+    async def forward(self, call: "Call", endpoint: Endpoint, places: Mapping[str, Any]) -> Result:
+        """Send one request over the tool's route. `places` has the values for `path`, `query`, `headers` and `body`.
+
+        The body is whole and decompressed.
+        """
+
+    def progress(self, message: str) -> None:
+        """Tell whoever waits how far it has come, if their door has a way to."""
+
+
 class Call(msgspec.Struct, eq=False):
     """A call is `proposed` by the model, or `executing` as an HTTP or MCP request.
 
@@ -96,6 +117,10 @@ class Call(msgspec.Struct, eq=False):
     own: bool = False
     # True if the sidecar offered the tool to the model, and so carries the call out itself.
     served: bool = False
+    # The id of the call that this one is a step of.
+    parent: str | None = None
+    # Set when it reaches the `serve` hook of a declared tool.
+    errand: Errand | None = None
     # The id of the earlier write that this one sends again, under the same idempotency key.
     repeat_of: str | None = None
     # How often it has gone upstream so far.
@@ -113,6 +138,21 @@ class Call(msgspec.Struct, eq=False):
     @property
     def is_write(self) -> bool:
         return self.tool is not None and self.tool.effect == "write"
+
+    @property
+    def is_lookup(self) -> bool:
+        """True for a tool that a plugin offered of its own accord, which only reads what the conversation has."""
+        return self.served and not (self.tool and self.tool.has_door)
+
+    @property
+    def run(self) -> str:
+        """The same for a write and for each repeat that takes it up again."""
+        return self.repeat_of or self.id
+
+    @property
+    def delegate(self) -> Caller:
+        """The caller for work that this call hands to another agent: the same, in a session of its own."""
+        return msgspec.structs.replace(self.caller, session=f"handoff-{self.id}")
 
     def event(self, event: str, status: str, **fields: Any) -> Event:
         known = self.schema is not None or (self.tool is not None and self.tool.name == self.name)

@@ -18,7 +18,7 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "lifespan": ("an async generator", inspect.isasyncgenfunction),
     "wrap": ("async", inspect.iscoroutinefunction),
     **dict.fromkeys(
-        ["wanted", "applies", "check", "explain", "observe"],
+        ["wanted", "declare", "applies", "check", "explain", "observe"],
         ("a plain function", lambda f: not inspect.iscoroutinefunction(f)),
     ),
 }
@@ -39,6 +39,7 @@ class Plugin:
     ranks: Mapping[str, int]
     hooks: Mapping[str, pluggy.HookImpl]
     doc: str
+    key: str | None
 
     def bind(self, hook: str, passed: tuple[str, ...], **fixed: Any) -> Callable[..., Any]:
         """A hook's function, ready to be called with `passed` by position, whichever arguments it asked for."""
@@ -54,6 +55,10 @@ class Plugin:
 
 
 class Catalogue(dict[str, Plugin]):
+    @property
+    def by_key(self) -> dict[str, Plugin]:
+        return {plugin.key: plugin for plugin in self.values() if plugin.key}
+
     @classmethod
     def installed(cls) -> Self:
         found: dict[str, object] = {}
@@ -97,8 +102,9 @@ def _describe(name: str, instance: object, hooks: dict[str, pluggy.HookImpl]) ->
     for hook, (shape, fits) in _SHAPES.items():
         if hook in hooks and not fits(hooks[hook].function):
             raise PluginError(f"the {hook} hook of plugin {name} must be {shape}")
+    if "declare" in hooks and "serve" not in hooks:
+        raise PluginError(f"plugin {name} declares tools, so it needs a serve hook")
     ranks = {hook: rank if isinstance(rank, int) else rank.get(hook, 0) for hook in hooks}
     default, grants, whole_route = (bool(getattr(instance, f, False)) for f in ("default", "grants", "whole_route"))
-    return Plugin(
-        name, kind == "guard", default, grants, whole_route, settings, ranks, hooks, inspect.getdoc(instance) or ""
-    )
+    doc, key = inspect.getdoc(instance) or "", getattr(instance, "key", None)
+    return Plugin(name, kind == "guard", default, grants, whole_route, settings, ranks, hooks, doc, key)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from inspect import isawaitable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from reach_sidecar import jsontext
 from reach_sidecar.calls import Call, Hold, Mend, Refuse, Rewrite, Send
 from reach_sidecar.catalogue import Plugin
@@ -84,7 +86,10 @@ class Chain:
         self.request_editors = steps("edit_request", "turn", more=for_tools)
         self.judges = steps("judge", "call", more=absent)
         self.result_editors = steps("edit_result", "result", "call")
-        self._servers = steps("serve", "call", more=absent)
+        servers = steps("serve", "call", more=absent)
+        # A declared tool's server stands where an upstream would: inside the time limit, and not speaking for us.
+        self.server = next((step.run for step in servers if tool and step.plugin == tool.server), None)
+        self._servers = [step for step in servers if step.run is not self.server]
         self._observers = steps("observe", "event")
         self._lines = {b.plugin.name: b.line for b in (*for_tools, *bindings)}
         # Whether a guard that the policy asked for by name would be skipped by traffic that we cannot read.
@@ -120,7 +125,11 @@ class Chain:
                     code = edit.refusal.code if isinstance(edit, Answer) and edit.refusal else None
                     turn.report("edit", type(edit).__name__, plugin=step.plugin, code=code, shadow=True)
                     continue
-                edits.append((step.plugin, OfferTool(edit.tool, step.plugin) if isinstance(edit, OfferTool) else edit))
+                if isinstance(edit, OfferTool):
+                    edit = msgspec.structs.replace(edit, owner=step.plugin)
+                    if (tool := turn.declared(edit.tool.name)) and tool.has_door:
+                        turn.offered = {**turn.offered, tool.name: edit.tool}
+                edits.append((step.plugin, edit))
                 if isinstance(edit, DropTools) and not turn.tools_fixed:
                     turn.dropped |= set(edit.names)
                 if isinstance(edit, Answer) and not edit.call:
@@ -222,6 +231,8 @@ def _by_mode(edits: list[Edit], step: Step, turn: Turn) -> Iterator[tuple[Edit, 
                     yield DropTools(names, edit.unless_forced), shadow
         elif isinstance(edit, SetText):
             yield edit, in_shadow(turn.tool_of(edit.index) or "")
+        elif isinstance(edit, OfferTool) and (tool := turn.declared(edit.tool.name)) and tool.has_door:
+            yield edit, in_shadow(tool.name)
         else:
             yield edit, in_shadow(edit.name) if isinstance(edit, DescribeTool) else step.shadow
 

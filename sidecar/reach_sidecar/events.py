@@ -1,5 +1,7 @@
 """Who a call belongs to, and the events that tell its story."""
 
+import re
+from collections.abc import Mapping
 from random import getrandbits
 from typing import Any
 
@@ -18,9 +20,36 @@ class Caller(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     actor: str | None = None
     trace: str | None = None
     roles: tuple[str, ...] = ()
+    # Numbers that go along when work is handed to another agent, such as how deep it is and what it may spend.
+    carried: tuple[tuple[str, float], ...] = ()
 
     def traced(self, trace: str) -> "Caller":
-        return Caller(self.session, self.actor, trace, self.roles)
+        return Caller(self.session, self.actor, trace, self.roles, self.carried)
+
+    def carrying(self, **numbers: float) -> "Caller":
+        return msgspec.structs.replace(self, carried=tuple((dict(self.carried) | numbers).items()))
+
+    def headers(self) -> dict[str, str]:
+        """What tells another sidecar, or an agent that traces, whose work this is."""
+        found = {
+            "traceparent": self.trace and f"00-{self.trace}-{new_id()}-01",
+            "Reach-Session": self.session,
+            "Reach-Actor": self.actor,
+            "Reach-Carry": write_numbers(dict(self.carried)),
+        }
+        return {name: value for name, value in found.items() if value}
+
+
+def write_numbers(numbers: Mapping[str, float]) -> str:
+    return ", ".join(f"{name}={value:.9f}".rstrip("0").rstrip(".") for name, value in numbers.items())
+
+
+def read_numbers(header: str) -> dict[str, float]:
+    """From `calls=3, cost=0.25`. Anything else in it is passed over."""
+    pairs = (
+        re.fullmatch(r" *([a-z_]{1,32})=([0-9]{1,15}(?:\.[0-9]{1,15})?) *", part) for part in header.split(",")[:16]
+    )
+    return {pair[1]: float(pair[2]) for pair in pairs if pair}
 
 
 NOBODY = Caller()

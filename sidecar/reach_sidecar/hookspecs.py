@@ -7,6 +7,7 @@ A plugin is a plain class, named by its entry point in the group `reach`. It dec
     Settings   optional: a subclass of `Settings`, which types its part of the policy
     default    optional: True if it is on unless a policy turns it off
     grants     optional: True if it lends the agent access; a route with tools then denies undeclared writes
+    key        optional: a key for tools, short for `plugins: {NAME: ...}`, or for its one setting of the same name
     whole_route  optional: True if, being on for one tool, its `wrap` must see all of the route, with `settings` None
 
 A hook takes only the arguments that it wants. `settings` are those in force for this route and tool.
@@ -19,7 +20,7 @@ from typing import Any
 import pluggy
 
 from reach_sidecar.calls import Call, Rewrite, Send, Verdict
-from reach_sidecar.declared import Route, Tool
+from reach_sidecar.declared import Route, Served, Tool
 from reach_sidecar.events import Event
 from reach_sidecar.messages import Result
 from reach_sidecar.services import Services
@@ -38,6 +39,12 @@ def lifespan(services: Services) -> AsyncIterator[None]:
 @hookspec
 def wanted(route: Route, tool: Tool | None) -> bool | None:
     """Return True to be on for this tool although the policy does not name the plugin."""
+
+
+@hookspec
+def declare(settings: Any) -> Served:
+    """Have it to carry out each tool that names the plugin. Its calls go to `serve`, and it gets the doors."""
+    raise NotImplementedError
 
 
 @hookspec

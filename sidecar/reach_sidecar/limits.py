@@ -8,7 +8,9 @@ NESTING = 128
 SCHEMA_BYTES = MIB
 POLICY_BYTES = 16 * MIB
 POLICY_VALUES = 1_000_000
-ROUNDS = 8
+STEPS = 100
+# Requests to the model for one turn: the first, and one after each of six rounds of calls.
+ROUNDS = 7
 
 
 class Unreadable(ValueError):

@@ -14,6 +14,9 @@ from reach_sidecar.refusals import CODES, Refusal
 
 Headers = CIMultiDict[str]
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+KEY_HEADER = "Idempotency-Key"
+# On a result: what the agent that was handed the work has spent on it.
+USED_HEADER = "Reach-Used"
 Delivery = Literal["not_sent", "answered", "unknown"]
 
 
@@ -74,8 +77,14 @@ class Result:
     retryable: bool = False
     # True if the work may or may not have been done: no answer came, or one such as 503, which can follow a commit.
     in_doubt: bool = False
+    # True if a tool that uses others has more to do. The same call made again goes on from here.
+    unfinished: bool = False
     # A write that outlasted its timeout stays open; this is how it ends.
     later: "asyncio.Future[Result] | None" = None
+
+    @classmethod
+    def of(cls, data: Any, status: int = 200) -> Self:
+        return cls("answered", status, Headers({"Content-Type": "application/json"}), jsontext.dumps(data))
 
     @classmethod
     def refusing(
@@ -124,6 +133,13 @@ class Result:
             case {"content": [{"text": str(text)}]} if text.startswith(("{", "[")):
                 return jsontext.loads(text)
         return inner
+
+    def value(self) -> Any:
+        """Like `data`, but a body that is not JSON is its text, and an empty one is None."""
+        try:
+            return self.data()
+        except limits.Unreadable:
+            return self.body.decode(errors="replace") or None
 
     def close(self) -> None:
         """Let go of a body that will not be read."""

@@ -62,6 +62,7 @@ CODES = {
         "The request was sent, but I can't tell whether it went through. Please check before trying again.",
         "请求已发出，但无法确认是否成功。请先核实，再决定是否重试。",
     ),
+    "tool_failed": Meaning(424, "That service reported an error.", "该服务返回了错误。"),
     "upstream_failed": Meaning(502, "I couldn't get an answer from that service.", "未能从该服务获得响应。"),
 }
 
@@ -82,6 +83,10 @@ class Refusal(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.code not in CODES:
             raise ValueError(f"{self.code!r} is not a refusal code; use one of {', '.join(CODES)}")
+
+
+def success(data: Any) -> dict[str, Any]:
+    return {"status": "success", "data": data, "error": None}
 
 
 class Wording:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -22,6 +23,10 @@ log = logging.getLogger("reach")
 
 # Takes the path's parameters, the query and the JSON body as one mapping, and returns what to send as JSON.
 AdminHandler = Callable[[Mapping[str, Any]], Awaitable[Any]]
+# Takes a request, whole, and the path's parameters.
+OpenHandler = Callable[[Request, Mapping[str, str]], Awaitable[Result]]
+# Takes the rest of the path, and who is asking.
+DoorHandler = Callable[[str, Caller], Awaitable[Result]]
 
 
 class AdminError(Exception):
@@ -60,6 +65,9 @@ class Engine(Protocol):
     async def call(self, name: str, arguments: Any, caller: Caller, on_behalf_of: Call | None = None) -> Result:
         """Call a declared tool through its whole chain. The result's body is whole and decompressed."""
 
+    def expecting(self, text: str, caller: Caller) -> AbstractContextManager[None]:
+        """While in it, a model request whose user's message holds this text is taken to be this caller's."""
+
     async def fetch(self, request: Request, route: str | None = None) -> Result:
         """Send a request of the plugin's own, outside every chain, with a route's CA and proxy. Waits up to 10 s."""
 
@@ -74,6 +82,10 @@ class Services:
     metrics: CollectorRegistry = field(default_factory=CollectorRegistry)
     # By method and path, as in ("POST", "/api/things/{id}"). All are behind the admin token.
     admin: dict[tuple[str, str], AdminHandler] = field(default_factory=dict)
+    # The same, but open to whoever reaches the admin port: the handler must check who is asking, or tell nothing.
+    open: dict[tuple[str, str], OpenHandler] = field(default_factory=dict)
+    # On the traffic port, by method and the segment after `/_reach/`.
+    doors: dict[tuple[str, str], DoorHandler] = field(default_factory=dict)
     engine: Engine = field(init=False)
     _tasks: dict[asyncio.Task[Any], bool] = field(default_factory=dict, init=False)
 

@@ -25,6 +25,10 @@ class ToolSpec(msgspec.Struct, frozen=True):
     # False for a provider's built-in, and for a tool that is deferred, in a namespace or takes free text.
     plain: bool = True
 
+    @classmethod
+    def of(cls, tool: Tool) -> "ToolSpec":
+        return cls(tool.name, tool.description or "", {"type": "object"} | dict(tool.parameters or {}))
+
 
 class Proposal(msgspec.Struct, frozen=True, gc=False):
     """A call as a model wrote it. `arguments` is JSON text, unless the tool is `freeform`."""
@@ -106,6 +110,8 @@ class Turn(msgspec.Struct, eq=False):
     continues: bool = False
     # True once the model has seen the tool list. It is then edited as it was the first time.
     tools_fixed: bool = False
+    # The declared tools that plugins ahead of this one have offered.
+    offered: Mapping[str, ToolSpec] = {}
     # The tools that edits have taken out of the model's view.
     dropped: frozenset[str] = frozenset()
     # Small JSON values, under each plugin's name, that come back with the conversation's next turn.
@@ -169,11 +175,17 @@ class DropTools(msgspec.Struct, frozen=True, tag=True):
 
 
 class OfferTool(msgspec.Struct, frozen=True, tag=True):
-    """Add a tool to the model's list. Its calls go to the `serve` hook, and the agent never sees them."""
+    """Add a tool to the model's list. The agent never sees its calls.
+
+    Those of a declared tool that has a door take that tool's chain, and any other goes to the `serve` hook.
+    """
 
     tool: ToolSpec
     # Set by the engine: the plugin that offered it.
     owner: str = ""
+    # In one reply: whether its calls may run beside others that may, and the tools whose calls must end first.
+    parallel: bool = False
+    after: tuple[str, ...] = ()
 
 
 class DescribeTool(msgspec.Struct, frozen=True, tag=True):

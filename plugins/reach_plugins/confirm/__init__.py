@@ -38,7 +38,7 @@ class Confirm:
     @hookimpl
     async def judge(self, call: Call, settings: Rules, services: Services) -> Hold | Refuse | None:
         """A request is held in `wrap`, inside idempotency, so that the repeat of an approved write is not."""
-        if call.turn is None or call.stage != "proposed" or call.served:
+        if call.turn is None or call.stage != "proposed" or call.is_lookup:
             return None
         call.turn.kept[chat.WATCH] = True
         if not (reason := why_hold(call, settings)):
@@ -53,7 +53,7 @@ class Confirm:
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: Rules, services: Services) -> Result:
-        if call.name is None or call.repeat_of or call.served or not (reason := why_hold(call, settings)):
+        if call.name is None or call.repeat_of or call.is_lookup or not (reason := why_hold(call, settings)):
             return await send(call)
         if settings.mode == "shadow":
             call.report("verdict", "held", plugin="confirm", code="pending_confirm", reason=reason, shadow=True)

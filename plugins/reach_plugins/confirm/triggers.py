@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from reach_sidecar import api
-from reach_sidecar.api import Call, Duration, Expression, ExpressionError, Secret, jsontext
+from reach_sidecar.api import Call, Duration, Expression, ExpressionError, Webhook, jsontext
 
 # Arguments up to the first size are shown whole. Longer ones are cut to about the second.
 WHOLE_CHARS, SUMMARY_CHARS = 4000, 1000
@@ -16,11 +16,6 @@ Approver = Literal["operator", "chat"]
 
 class When(Expression):
     variables = ("args", "tool", "actor", "roles", "session")
-
-
-class Webhook(api.Section, frozen=True):
-    url: Secret
-    secret: Secret
 
 
 class Rules(api.Settings, frozen=True):

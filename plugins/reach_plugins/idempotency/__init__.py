@@ -6,9 +6,10 @@ from dataclasses import replace
 from reach_plugins.idempotency import records, repeats
 from reach_plugins.idempotency.ledger import Ledger
 from reach_plugins.idempotency.records import Reply
-from reach_plugins.idempotency.repeats import KEY_HEADER, Claim, Decision
+from reach_plugins.idempotency.repeats import Claim, Decision
 from reach_plugins.idempotency.settling import Settling
 from reach_sidecar.api import (
+    KEY_HEADER,
     SAFE_METHODS,
     Call,
     Refusal,
@@ -156,7 +157,8 @@ class Idempotency:
     def _ending(self, write_id: str, result: Result, claim: Claim, resent: bool) -> asyncio.Future[object]:
         if result.did_nothing and not resent:
             return self._ledger.record(write_id, records.free)
-        if result.did_nothing or result.in_doubt or (resent and result.status == 409):
+        stopped_short = claim.resumes and (result.failed or result.unfinished)
+        if result.did_nothing or result.in_doubt or stopped_short or (resent and result.status == 409):
             why = result.refusal.reason if result.refusal else f"the answer was HTTP {result.status}"
             return self._ledger.record(write_id, records.doubt, why, False)
         keep = claim.can_be_replayed and result.rest is None and len(result.body) <= KEPT_BYTES

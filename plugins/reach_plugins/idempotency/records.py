@@ -6,6 +6,8 @@ running --5xx, cut off, or its lease lapses--> unknown
 unknown --a late answer, or settled as done--> done
 unknown --settled as not done, or expired----> (none)
 unknown --resent, where keys are honoured----> running
+
+A run of steps that stops short is `unknown` too, and its repeat makes it `running` again.
 """
 
 from typing import Literal
@@ -70,6 +72,8 @@ class Write(msgspec.Struct, omit_defaults=True):
     ambiguous: bool = False
     # The Idempotency-Key that the downstream was sent.
     key: str | None = None
+    # True if a repeat takes it up where it stopped. Only its steps can then need an operator.
+    resumes: bool = False
     # The rows that its claim set: what it put there, and what was there before.
     undo: dict[str, tuple[str, str | None]] = {}
 
@@ -109,7 +113,8 @@ def begin(rows: Rows, write: Write, now: float) -> None:
     if write.state == "running":
         others = [other for other in open_twins(rows, write.fingerprint) if other != write.id]
         rows.put(f"twins:{write.fingerprint}", [*others[-MAX_OPEN_TWINS:], write.id], DAY)
-        rows.put(f"unsettled:{write.id}", write.id, write.expires - now + DAY)
+        if not write.resumes:
+            rows.put(f"unsettled:{write.id}", write.id, write.expires - now + DAY)
 
 
 def finish(rows: Rows, write_id: str, reply: Reply | None, now: float) -> None:

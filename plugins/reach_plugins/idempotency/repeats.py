@@ -9,9 +9,8 @@ from typing import Any, Literal, NamedTuple
 from reach_plugins.idempotency import records
 from reach_plugins.idempotency.records import Reply, Write
 from reach_sidecar import api
-from reach_sidecar.api import MISSING, Call, Duration, FieldPath, Rows, jsontext
+from reach_sidecar.api import KEY_HEADER, MISSING, Call, Duration, FieldPath, Rows, jsontext
 
-KEY_HEADER = "Idempotency-Key"
 # A lease renewed this long after we arrived shows that its caller had not left when we did.
 PROOF_SECONDS = 0.1
 # Headers that say on whose behalf a request is made. Tokens say so too, but they rotate between tries.
@@ -72,6 +71,8 @@ class Claim:
         self.fingerprint = fingerprint = _fingerprint(call, settings, whose := _whose(call))
         self.key = call.request.headers.get(KEY_HEADER) if call.request else None
         self._may_resend = call.route.honours_idempotency_key and settings.mode == "enforce"
+        # A tool that uses others guards each of their writes, so it can be taken up again wherever it stopped.
+        self.resumes = bool(call.tool and call.tool.uses) and settings.mode == "enforce"
         self._ambiguous = bool(call.link and call.caller.session is None)
         session = call.caller.session or (call.link and call.link.session)
         nth = call.link.nth if call.link and settings.scope == "call" else 0
@@ -107,6 +108,9 @@ class Claim:
     def _may_be_mine(self, earlier: Write) -> bool:
         return None in (self._actor, earlier.caller.actor) or self._actor == earlier.caller.actor
 
+    def _is_same_caller(self, earlier: Write) -> bool:
+        return (earlier.caller.session, earlier.caller.actor) == (self._call.caller.session, self._actor)
+
     def _why_repeat(self, rows: Rows, earlier: Write, now: float) -> str | None:
         link, before = self._link, earlier.link
         if link and before and (link.id == before.id or (link.unique and link.call_id == before.call_id)):
@@ -137,14 +141,21 @@ class Claim:
                 rows.put(key or "", value, earlier.expires - now)
         if state == "running":
             return Decision("wait", earlier, why)
-        if state == "unknown" and certain and self._may_resend and earlier.key:
-            earlier.state, earlier.lease, earlier.doubt = "running", now + self._settings.lease, None
-            records.begin(rows, earlier, now)
-            return Decision("resend", earlier, why)
+        if (
+            state == "unknown"
+            and certain
+            and ((self._may_resend and earlier.key) or (self.resumes and earlier.resumes))
+        ):
+            return self._again(rows, earlier, why, now)
         if state == "unknown":
             return Decision("unknown", earlier, why)
         reply = rows.get(f"reply:{earlier.id}", Reply) if certain else None
         return Decision("replay" if reply else "duplicate", earlier, why, reply)
+
+    def _again(self, rows: Rows, earlier: Write, why: str, now: float) -> Decision:
+        earlier.state, earlier.lease, earlier.doubt, earlier.heard = "running", now + self._settings.lease, None, None
+        records.begin(rows, earlier, now)
+        return Decision("resend", earlier, why)
 
     def _against_orphans(self, rows: Rows, now: float) -> Decision | None:
         """The last resort, where this call or an earlier one has no session to go by."""
@@ -155,6 +166,10 @@ class Claim:
             if self._by_twin and (other.link or not other.is_anonymous):
                 continue
             state = other.state_at(now)
+            if state == "unknown" and self.resumes and other.resumes and self._is_same_caller(other):
+                if self._by_key:
+                    rows.put(self._by_key, other.id, other.expires - now)
+                return self._again(rows, other, "an identical run is unfinished", now)
             if other.heard is None and state != "unknown" and other.lease > now:
                 # Its caller is still waiting, if its sidecar is still alive: it must show that it is.
                 if other.id in self._awaited or other.lease - self._settings.lease > self._arrived + PROOF_SECONDS:
@@ -178,7 +193,7 @@ class Claim:
             now + ttl,
             now + self._settings.lease,
         )
-        write.link, write.ambiguous = self._link, self._ambiguous
+        write.link, write.ambiguous, write.resumes = self._link, self._ambiguous, self.resumes
         if self._may_resend:
             write.key = self.key if self.key and self.key.isascii() else f"reach-{call.id}"
         if call.stage == "proposed":

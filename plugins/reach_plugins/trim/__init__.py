@@ -31,11 +31,11 @@ def _offer(turn: Turn, settings: Shape | None) -> list[Edit]:
     """Opens the conversation's account if the model will really get the tool, and closes it if not."""
     account = Account.of(turn)
     turn.kept.pop("trim", None)
-    if not turn.tools or marks.TOOL in turn.tools:
+    if not (turn.tools or turn.offered) or marks.TOOL in turn.tools:
         return []
     if settings and settings.mode == "shadow":
         return [OfferTool(reading.SPEC)]
-    shapes = (turn.settings_for(name, Shape) for name in turn.tools)
+    shapes = (turn.settings_for(name, Shape) for name in (*turn.tools, *turn.offered))
     if not (account or any(shape and shape.mode == "enforce" for shape in shapes)):
         return []
     (account or Account()).keep(turn)
@@ -62,9 +62,9 @@ class Trim:
         return None
 
     @hookimpl
-    def applies(self, settings: Shape, hook: str) -> bool:
+    def applies(self, tool: Tool | None, settings: Shape, hook: str) -> bool:
         # A result that has an editor is read whole, and no longer streams.
-        return hook != "edit_result" or getattr(settings, "for_agent", False)
+        return hook != "edit_result" or getattr(settings, "for_agent", False) or bool(tool and tool.has_door)
 
     @hookimpl
     async def edit_request(self, turn: Turn, settings: Shape | None, services: Services) -> list[Edit]:
@@ -89,7 +89,8 @@ class Trim:
         )
         texts = {at: text for at, text in texts.items() if text != turn.messages[at].text}
         real = {at: due[at] for at in texts if due[at].mode == "enforce"}
-        if real and turn.chained and not await self._store(turn, real, services):
+        whole = [(turn.messages[at].text, shape.keep_for) for at, shape in real.items()]
+        if real and turn.chained and not await self._store(turn, whole, services):
             texts, real = {at: text for at, text in texts.items() if at not in real}, {}
         if account:
             # A history that is not the one we know is edited afresh, so its count starts again.
@@ -100,9 +101,8 @@ class Trim:
             self._saved.labels(turn.route.name).inc(account.saving)
         return [*edits, *(SetText(at, text) for at, text in texts.items())]
 
-    async def _store(self, turn: Turn, shapes: dict[int, Shape], services: Services) -> bool:
+    async def _store(self, turn: Turn, texts: list[tuple[str, api.Duration]], services: Services) -> bool:
         """The next request may not hold these results, so none is cut unless it is safely stored."""
-        texts = [(turn.messages[at].text, shape.keep_for) for at, shape in shapes.items()]
 
         def put(rows: api.Rows) -> None:
             for text, seconds in texts:
@@ -119,7 +119,7 @@ class Trim:
 
     @hookimpl
     async def serve(self, call: Call, services: Services) -> Result | None:
-        if not (call.served and call.name == marks.TOOL and (turn := call.turn)):
+        if not (call.is_lookup and call.name == marks.TOOL and (turn := call.turn)):
             return None
         try:
             query = msgspec.convert(call.arguments, reading.Query, strict=False)
@@ -145,9 +145,24 @@ class Trim:
         return stored.decode(errors="surrogatepass")
 
     @hookimpl
-    async def edit_result(self, result: Result, call: Call, settings: Shape) -> Rewrite | None:
-        if call.own or call.served:
+    async def edit_result(self, result: Result, call: Call, settings: Shape, services: Services) -> Rewrite | None:
+        if call.served and call.turn and not call.is_lookup:
+            body = await self._for_model(result, call.turn, settings, services)
+        elif call.own or call.served or not settings.for_agent:
             return None
-        edit = bodies.of_mcp if call.route.kind == "mcp" else bodies.of_http
-        body = await _run(lambda: edit(result, settings), len(result.body))
+        else:
+            edit = bodies.of_mcp if call.route.kind == "mcp" else bodies.of_http
+            body = await _run(lambda: edit(result, settings), len(result.body))
         return None if body == result.body else Rewrite(body, f"trimmed from {len(result.body)} to {len(body)} bytes")
+
+    async def _for_model(self, result: Result, turn: Turn, shape: Shape, services: Services) -> bytes:
+        """The result of a tool that the sidecar offered is in no later request, so the rest of it is stored."""
+        if result.failed or (shape.mode == "enforce" and Account.of(turn) is None):
+            return result.body
+        whole = result.body.decode(errors="replace")
+        text = await _run(lambda: trim(whole, shape, failed=False), len(whole))
+        if text == whole or (
+            shape.mode == "enforce" and not await self._store(turn, [(whole, shape.keep_for)], services)
+        ):
+            return result.body
+        return encode(text)

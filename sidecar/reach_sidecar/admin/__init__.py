@@ -11,7 +11,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from reach_sidecar import jsontext
 from reach_sidecar.limits import Unreadable
-from reach_sidecar.services import AdminError, AdminHandler, Services
+from reach_sidecar.messages import Request
+from reach_sidecar.services import AdminError, AdminHandler, OpenHandler, Services
 from reach_sidecar.store import StoreError
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -35,6 +36,17 @@ async def _call(handler: AdminHandler, request: web.Request) -> web.Response:
         return _json({"error": "the store is unavailable"}, 503)
 
 
+async def _open(handler: OpenHandler, request: web.Request) -> web.Response:
+    try:
+        asked = Request(request.method, "", request.raw_path, request.headers.copy(), await request.read())
+        result = await handler(asked, request.match_info)
+    except AdminError as error:
+        return _json({"error": str(error)}, error.status)
+    except StoreError:
+        return _json({"error": "the store is unavailable"}, 503)
+    return web.Response(body=result.body, status=result.status, headers=result.headers)
+
+
 class Admin:
     def __init__(self, services: Services, token: str) -> None:
         self._services, self._token = services, f"Bearer {token}".encode()
@@ -42,11 +54,12 @@ class Admin:
 
     async def start(self, sock: socket.socket) -> None:
         app = web.Application(middlewares=[self._authorise])
-        app.router.add_get("/healthz", self._healthz)
-        app.router.add_get("/readyz", self._readyz)
-        app.router.add_get("/metrics", self._metrics)
+        add = app.router.add_route
+        own = {"/healthz": self._healthz, "/readyz": self._readyz, "/metrics": self._metrics}
+        self._open = {add(method, path, own[path]) for path in own for method in ("GET", "HEAD")}
+        self._open |= {add(*place, partial(_open, handler)) for place, handler in self._services.open.items()}
         for (method, path), handler in self._services.admin.items():
-            app.router.add_route(method, path, partial(_call, handler))
+            add(method, path, partial(_call, handler))
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, logger=logging.getLogger("reach.admin"))
         await self._runner.setup()
         await web.SockSite(self._runner, sock).start()
@@ -57,9 +70,7 @@ class Admin:
     @web.middleware
     async def _authorise(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("Authorization", "").encode(errors="replace")
-        if request.raw_path.partition("?")[0] in ("/healthz", "/readyz", "/metrics") or hmac.compare_digest(
-            given, self._token
-        ):
+        if request.match_info.route in self._open or hmac.compare_digest(given, self._token):
             return await handler(request)
         refusal = _json({"error": "send the admin token as Authorization: Bearer <token>"}, 401)
         refusal.headers["WWW-Authenticate"] = "Bearer"

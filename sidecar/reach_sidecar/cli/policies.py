@@ -36,7 +36,7 @@ def check(files: tuple[Path, ...]) -> None:
         else:
             for warning in policy.warnings:
                 click.echo(f"{file}:{warning.line}: warning: {warning.message}")
-            click.echo(f"{file}: ok (routes: {len(policy.routes)}, tools: {len(policy.tools)})")
+            click.echo(f"{file}: ok (routes: {len(policy.upstreams)}, tools: {len(policy.tools)})")
     raise SystemExit(0 if sound else 1)
 
 

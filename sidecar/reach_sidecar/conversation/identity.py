@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from reach_sidecar import jsontext
 from reach_sidecar.conversation.tokens import Verifier
-from reach_sidecar.events import NOBODY, Caller
+from reach_sidecar.events import NOBODY, Caller, read_numbers
 from reach_sidecar.fields import MISSING
 from reach_sidecar.policy.spec import IdentitySpec, SourceSpec
 
@@ -27,7 +27,8 @@ def from_headers(headers: Mapping[str, str]) -> Caller:
     if not (session or actor or trace):
         return NOBODY
     parent = _TRACEPARENT.match(trace or "")
-    return Caller(_name(session), _name(actor), parent[1] if parent else None)
+    carried = tuple(read_numbers(numbers).items()) if (numbers := headers.get("Reach-Carry")) else ()
+    return Caller(_name(session), _name(actor), parent[1] if parent else None, (), carried)
 
 
 async def identify(
@@ -58,4 +59,5 @@ async def identify(
         _name(read(spec.actor)) if spec.actor else given.actor,
         given.trace,
         tuple(filter(None, map(_name, roles[:MAX_CHARS]))),
+        given.carried,
     )

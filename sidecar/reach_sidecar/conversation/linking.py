@@ -167,7 +167,8 @@ class Links:
             call.linking = "model call"
             own = entry.caller
             session, trace = given.session or link.session, given.trace or own.trace
-            call.caller = Caller(session, given.actor or own.actor, trace, given.roles or own.roles)
+            actor, roles = given.actor or own.actor, given.roles or own.roles
+            call.caller = Caller(session, actor, trace, roles, given.carried or own.carried)
 
         def finish(state: State) -> None:
             def mark(rows: _Rows) -> None:

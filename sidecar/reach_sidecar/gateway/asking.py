@@ -15,8 +15,8 @@ from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.execution import refusal_for
 from reach_sidecar.gateway.judging import Judge, Judged
 from reach_sidecar.gateway.outlets import Outlet, StreamOutlet, WholeOutlet
-from reach_sidecar.gateway.own_calls import serve_for_model
 from reach_sidecar.gateway.sending import Sender
+from reach_sidecar.gateway.serving import serve
 from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.messages import Broken, Result
 from reach_sidecar.protocols import encodings
@@ -169,10 +169,9 @@ class Asking:
         if not all(isinstance(stop, Refuse) and stop.reasks > self._reasks for stop in stops):
             return None
         self._reasks += bool(stops)
-        answers = [
-            await serve_for_model(self._visit, item) if item.call.served and not stops else self._told(item)
-            for item in judged
-        ]
+        ours = [] if stops else [item for item in judged if item.call.served]
+        served = iter(await serve(self._visit, ours, self._editor.offered))
+        answers = [next(served) if ours and item.call.served else self._told(item) for item in judged]
         if self._rounds == limits.ROUNDS - 1 and not stops:
             answers[-1] = (answers[-1][0] + LAST_ROUND, answers[-1][1])
         return answers

@@ -6,6 +6,7 @@ from typing import Any
 
 from reach_sidecar import jsontext, limits
 from reach_sidecar.conversation import identity
+from reach_sidecar.conversation.expecting import Expected
 from reach_sidecar.conversation.linking import Links
 from reach_sidecar.conversation.memory import Memory
 from reach_sidecar.conversation.sessions import Sessions
@@ -37,6 +38,7 @@ class Machinery:
     default_proxy: Callable[[str], str | None]
     # Input schemas that MCP servers have listed, by upstream and tool.
     mcp_schemas: Lru[tuple[str, str], Any] = field(default_factory=lambda: Lru(4 * limits.MIB))
+    expected: Expected = field(default_factory=Expected)
 
     def proxy_for(self, route: RouteEntry, origin: str) -> str | None:
         """Raises `SecretError`."""
@@ -55,6 +57,8 @@ class Visit:
     # The ways to read its whole path that lie under the route, and whether that is all of them.
     readings: list[Segments]
     inside: bool = False
+    # True if it is addressed to the sidecar itself. Its target is then what follows `/_reach/`.
+    at_door: bool = False
 
     @property
     def is_strict(self) -> bool:

@@ -1,6 +1,7 @@
 """The running sidecar as plugins see it, through `services.engine`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from reach_sidecar.calls import Call
@@ -55,6 +56,9 @@ class RunningEngine:
 
     async def call(self, name: str, arguments: Any, caller: Caller, on_behalf_of: Call | None = None) -> Result:
         return await own_calls.call_tool(self.parts, self.policy(), name, arguments, caller, on_behalf_of)
+
+    def expecting(self, text: str, caller: Caller) -> AbstractContextManager[None]:
+        return self.parts.expected.during(text, caller)
 
     async def fetch(self, request: Request, route: str | None = None) -> Result:
         policy = self.policy()

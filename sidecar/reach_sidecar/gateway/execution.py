@@ -30,7 +30,7 @@ def new_call(
 
 
 class Execution:
-    """`rewrite` puts a call's mended arguments into its request."""
+    """`rewrite` puts a call's mended arguments into its request, or makes the request if it has none yet."""
 
     __slots__ = ("_call", "_chain", "_parts", "_rewrite", "_started", "_wording")
 
@@ -65,7 +65,9 @@ class Execution:
 
     async def _outcome(self, judged: bool) -> Result:
         call, chain = self._call, self._chain
-        finish_link = await self._parts.links.attach(call) if call.tool and not (judged or call.own) else None
+        finish_link = (
+            await self._parts.links.attach(call) if call.tool and not (call.own or call.parent or call.served) else None
+        )
         if call.caller.trace is None and call.name:
             call.caller = call.caller.traced(new_id(128))
         result = (await self._stopped() if call.name and not judged else None) or await chain.send(call)
@@ -73,11 +75,8 @@ class Execution:
             result = await self._edited(result)
         if finish_link and call.link:
             if result.did_nothing:
-                finish_link(
-                    "refused"
-                    if result.refused and not result.retryable and result.status != 401 and result.failed
-                    else "freed"
-                )
+                for_good = result.refused and result.failed and not result.retryable and result.status != 401
+                finish_link("refused" if for_good else "freed")
             else:
                 call.receipt.then(lambda delivered: delivered and not result.in_doubt and finish_link("done"))
             self._parts.links.tell(call.link, self._note(call.link, result))
@@ -88,20 +87,20 @@ class Execution:
 
     async def _stopped(self) -> Result | None:
         call = self._call
-        if not self._chain.judges:
-            return None
         stop, plugin, mended, _ = await self._chain.judge(call)
         if isinstance(stop, Refuse) and stop.then == "pass":
             call.report("verdict", "passed_invalid", plugin=plugin, code=stop.refusal.code, reason=stop.refusal.reason)
         elif stop:
             return Result.refusing(stop.refusal, plugin)
-        if mended and self._rewrite:
+        if self._rewrite and (mended or call.request is None):
             try:
                 call.request = self._rewrite()
             except Unreadable as error:
-                message = f"The arguments need mending ({mended}), but {error}."
-                return Result.refusing(Refusal("invalid_arguments", message, mended), plugin)
-            call.report("verdict", "mended", plugin=plugin, reason=mended)
+                cause = f"The arguments need mending ({mended}), but" if call.request else "Not sent, because"
+                reason = mended if call.request else "no request can be made of the arguments"
+                return Result.refusing(Refusal("invalid_arguments", f"{cause} {error}.", reason), plugin)
+            if mended:
+                call.report("verdict", "mended", plugin=plugin, reason=mended)
         return None
 
     async def _edited(self, result: Result) -> Result:
@@ -142,6 +141,8 @@ class Execution:
         details: dict[str, Any] = {"http_status": result.status}
         if call.linking:
             details |= {"link": call.linking, "link_id": call.link.id if call.link else None}
+        if call.parent:
+            details["parent_id"] = call.parent
         call.report(
             event,
             status_of(call, result),
@@ -171,7 +172,8 @@ def status_of(call: Call, result: Result) -> str:
     if result.in_doubt and call.is_write:
         return "unknown"
     if result.refusal:
-        return "held" if result.code == "pending_confirm" else "refused" if result.plugin else "error"
+        refused = result.plugin or result.code == "invalid_arguments"
+        return "held" if result.code == "pending_confirm" else "refused" if refused else "error"
     return result.code or ("error" if result.failed else "ok")
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Awaitable
 
 from reach_sidecar.calls import Call
-from reach_sidecar.gateway import http_flow, mcp_flow, model_flow
+from reach_sidecar.gateway import doors, http_flow, mcp_flow, model_flow
 from reach_sidecar.gateway.answering import answer, refuse, turn_down, turned_away, uninspected
 from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.engine import RunningEngine
@@ -43,9 +43,10 @@ class Gateway:
         visit = Visit(self._parts, policy, policy.elsewhere, exchange, request, [])
         try:
             self._router.route(visit)
-            if policy.denies_unmatched and not visit.inside and await self._denied(visit):
-                return
-            await self._flow(visit)
+            if visit.at_door:
+                await doors.handle(visit)
+            elif not (policy.denies_unmatched and not visit.inside and await self._denied(visit)):
+                await self._flow(visit)
         except Unroutable as error:
             await refuse(visit, error.refusal)
         except ConnectionError:
@@ -66,7 +67,7 @@ class Gateway:
             return self._pass_on(visit)
         if route.route.kind == "mcp":
             return mcp_flow.handle(visit)
-        found = http_flow.candidates(visit) if route.endpoints else []
+        found = http_flow.candidates(route, visit.request, visit.readings) if route.endpoints else []
         if route.route.kind == "llm" and not found:
             method = visit.request.method
             if method == "POST" and (dialect := dialect_of(visit.readings)):

@@ -11,19 +11,20 @@ from reach_sidecar.gateway.execution import Execution, new_call
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import TooLarge
 from reach_sidecar.messages import SAFE_METHODS, Request
-from reach_sidecar.policy.compiled import ToolEntry
+from reach_sidecar.policy.compiled import RouteEntry, ToolEntry
 from reach_sidecar.protocols.http_tools import Parts, methods_of
+from reach_sidecar.protocols.urls import Segments, readings
 from reach_sidecar.refusals import Refusal
 
 Candidate = tuple[ToolEntry, dict[str, str]]
 
 
-def candidates(visit: Visit) -> list[list[Candidate]]:
+def candidates(route: RouteEntry, request: Request, readings: list[Segments]) -> list[list[Candidate]]:
     """For each way to read the request, the tools whose method and path it has, most specific first."""
-    endpoints, skip = visit.route.endpoints, len(visit.route.spec.upstream.segments)
+    endpoints, skip = route.endpoints, len(route.spec.upstream.segments)
     found = []
-    for method in methods_of(visit.request):
-        for segments in visit.readings:
+    for method in methods_of(request):
+        for segments in readings:
             below = segments[skip:]
             entries = (*endpoints.get((method, len(below)), ()), *endpoints.get((method, None), ()))
             hits = [(e, values) for e in entries if e.spec.http and (values := e.spec.http.match(below)) is not None]
@@ -40,6 +41,12 @@ def _first_that_matches(hits: list[Candidate], parts: Parts) -> Candidate | None
             if entry.spec.match is None or entry.spec.match.holds(parts.variables()):
                 return entry, values
     return None
+
+
+def tools_of(route: RouteEntry, request: Request) -> set[ToolEntry]:
+    """Every tool that a request could be taken for."""
+    found, parts = candidates(route, request, readings(request.target.partition("?")[0])), Parts(request)
+    return {hit[0] for hits in found if (hit := _first_that_matches(hits, parts))}
 
 
 async def handle(visit: Visit, found: list[list[Candidate]]) -> None:

@@ -29,12 +29,15 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
         return await uninspected(visit, error)
 
     given = await visit.caller(lambda: json_or_none(request.body))
+    if parts.expected:
+        given = parts.expected.caller(request.messages, given)
     history = History(request.messages, given)
     state, known = await parts.sessions.resume(request, history, given)
     editor = Editor(request, history, state, known, parts.memory, parts.services.clock.now())
     chain = visit.route.places[None].chain(parts.services)
     turn = Turn(visit.route.route, request.messages, request.tools, request.model)
-    turn.caller, turn.observe = Caller(state.session, given.actor, state.trace, given.roles), chain.observe
+    turn.caller = Caller(state.session, given.actor, state.trace, given.roles, given.carried)
+    turn.observe = chain.observe
     turn.fresh, turn.tools_fixed, turn.kept = editor.fresh, editor.tools_fixed, state.kept or {}
     turn.minted, turn.since, turn.continues = given.session is None, state.since, known
 

@@ -11,6 +11,7 @@ from reach_sidecar.policy.typed import suggest
 from reach_sidecar.protocols.urls import Origin, origin_of, readings
 from reach_sidecar.refusals import Refusal
 
+DOORS = "/_reach/"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _split_url = re.compile(r"://([^/?#]*)").split
 _split_name = re.compile(r"([/?]|$)").split
@@ -50,6 +51,10 @@ class Router:
                 raise Unroutable("unmatched", "its target is not an http or https URL") from None
             target = target if target.startswith("/") else "/" + target
         if origin is None or self.is_us(origin):
+            if target.startswith(DOORS):
+                self._refuse_browsers(exchange, "localhost")
+                request.target, visit.at_door = target.removeprefix(DOORS), True
+                return
             named, target = self._by_name(visit, target)
             origin = named.spec.upstream.origin
         request.origin = named.spec.upstream.base if named else str(origin)
@@ -66,16 +71,16 @@ class Router:
 
     def _by_name(self, visit: Visit, target: str) -> tuple[RouteEntry, str]:
         name, slash, rest = _split_name(target[1:], 1)
-        if not (route := visit.policy.routes.get(name)):
-            hint = suggest(name[:100], visit.policy.routes)
+        if not (route := visit.policy.upstreams.get(name)):
+            hint = suggest(name[:100], visit.policy.upstreams)
             raise Unroutable("unmatched", "its path does not begin with a route's name", f"; {hint}")
-        self._refuse_browsers(visit.exchange, route)
+        self._refuse_browsers(visit.exchange, route.spec.upstream.origin.host)
         upstream = route.spec.upstream
         return route, (upstream.prefix if slash == "/" else upstream.path) + slash + rest
 
-    def _refuse_browsers(self, exchange: Exchange, route: RouteEntry) -> None:
+    def _refuse_browsers(self, exchange: Exchange, own: str) -> None:
         """We send the upstream's own Host, so its check against DNS rebinding falls to us."""
-        headers, own = exchange.headers, route.spec.upstream.origin.host
+        headers = exchange.headers
         try:
             host = origin_of("http", headers.get("Host", "localhost")).host
             page = origin_of("http", headers["Origin"].partition("://")[2]).host if "Origin" in headers else own

@@ -1,6 +1,7 @@
 """The inner end of the chain: one attempt at the upstream, within its time limit, and what its answer means."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -25,25 +26,19 @@ LINGER_SECONDS = 60.0
 Reader = Callable[[Call, Result], Awaitable[Result]]
 
 
-class Sender:
-    """`reader` takes an answer as far as the protocol needs before the chain sees it."""
+class Timed(ABC):
+    """One attempt, within the call's time limit."""
 
-    __slots__ = ("_exchange", "_parts", "_reader", "_route", "_rules")
+    __slots__ = ("_parts",)
+    _parts: Machinery
 
-    def __init__(
-        self,
-        parts: Machinery,
-        route: RouteEntry,
-        rules: OutcomeSpec | None = None,
-        reader: Reader | None = None,
-        upgrade: Exchange | None = None,
-    ) -> None:
-        self._parts, self._route, self._rules, self._reader, self._exchange = parts, route, rules, reader, upgrade
+    @abstractmethod
+    async def attempt(self, call: Call, request: Request) -> Result: ...
 
     async def __call__(self, call: Call) -> Result:
         assert call.request
         if call.timeout is None:
-            result = await (self._until_forgotten(call) if call.is_write else self._attempt(call, call.request))
+            result = await (self._until_forgotten(call) if call.is_write else self.attempt(call, call.request))
         elif call.is_write:
             attempt = self._parts.services.spawn(self._limited(call, call.timeout + LINGER_SECONDS), finish=True)
             await asyncio.wait([attempt], timeout=call.timeout)
@@ -63,7 +58,7 @@ class Sender:
         try:
             async with asyncio.timeout(None) as limit:
                 call.receipt.then(lambda _: limit.reschedule(now() + LINGER_SECONDS) if sending else None)
-                return await self._attempt(call, call.request)
+                return await self.attempt(call, call.request)
         except TimeoutError:
             return _unknown(f"no answer came within {LINGER_SECONDS:g} s of its caller leaving")
         finally:
@@ -73,7 +68,7 @@ class Sender:
         assert call.request
         try:
             async with asyncio.timeout(seconds):
-                return await self._attempt(call, call.request)
+                return await self.attempt(call, call.request)
         except TimeoutError:
             reason = f"no answer came within {seconds:g} s"
             if call.is_write:
@@ -81,7 +76,23 @@ class Sender:
             refusal = Refusal("timeout", f"The request was sent, but {reason}.", reason, retry_after=1)
             return Result.refusing(refusal, delivery="unknown", retryable=True)
 
-    async def _attempt(self, call: Call, request: Request) -> Result:
+
+class Sender(Timed):
+    """`reader` takes an answer as far as the protocol needs before the chain sees it."""
+
+    __slots__ = ("_exchange", "_reader", "_route", "_rules")
+
+    def __init__(
+        self,
+        parts: Machinery,
+        route: RouteEntry,
+        rules: OutcomeSpec | None = None,
+        reader: Reader | None = None,
+        upgrade: Exchange | None = None,
+    ) -> None:
+        self._parts, self._route, self._rules, self._reader, self._exchange = parts, route, rules, reader, upgrade
+
+    async def attempt(self, call: Call, request: Request) -> Result:
         parts, route = self._parts, self._route
         try:
             proxy = parts.proxy_for(route, request.origin)

@@ -8,7 +8,8 @@ import sys
 from contextlib import suppress
 
 from reach_sidecar import limits
-from reach_sidecar.protocols.urls import METHODS, Origin
+from reach_sidecar.endpoints import METHODS
+from reach_sidecar.protocols.urls import Origin
 
 Address = tuple[str, int]
 HEAD_SECONDS = 60.0

@@ -113,6 +113,7 @@ class RouteEntry:
         own, *of_tools = self.places.values()
         # A tool that has a route is guarded there too. Any other has only this chance.
         last_chance = [place for place in of_tools if place.tool and place.tool.route in (None, self.route.name)]
+        last_chance = [place for place in last_chance if not (place.tool and place.tool.server)]
         denies = self.denies != "none" and self.route.kind != "llm" and not own.shadow
         return own.chain(services).strict or denies or any(not place.shadow for place in last_chance)
 
@@ -137,8 +138,16 @@ class Policy:
         self.names = Names(self.tools.items())
         self.has_mcp = any(route.route.kind == "mcp" for route in self.routes.values())
         self.by_origin: dict[Origin, list[RouteEntry]] = {}
-        for route in sorted(self.routes.values(), key=lambda route: -len(route.spec.upstream.segments)):
+        # The routes that the file names.
+        self.upstreams = {name: route for name, route in self.routes.items() if route.route.kind != "local"}
+        self.doors = {name: entry for name, entry in self.tools.items() if entry.tool.has_door}
+        for route in sorted(self.upstreams.values(), key=lambda route: -len(route.spec.upstream.segments)):
             self.by_origin.setdefault(route.spec.upstream.origin, []).append(route)
+
+    def home_of(self, name: str) -> Place | None:
+        """Where a call of this tool is carried out, unless that is inside the agent."""
+        entry = self.names.get(name)
+        return self.routes[entry.tool.route].places[entry] if entry and entry.tool.route else None
 
     def route_for(
         self, origin: Origin, readings: list[Segments], named: RouteEntry | None

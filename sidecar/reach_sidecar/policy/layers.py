@@ -8,8 +8,8 @@ from reach_sidecar.catalogue import Catalogue, Plugin
 from reach_sidecar.chain import Binding
 from reach_sidecar.declared import Route, Tool
 from reach_sidecar.policy.source import Node
-from reach_sidecar.policy.spec import Level
-from reach_sidecar.policy.typed import BAD, Converter, suggest, switch
+from reach_sidecar.policy.spec import Level, ToolSpec
+from reach_sidecar.policy.typed import BAD, Converter, fields_of, suggest, switch
 from reach_sidecar.settings import Mode
 
 
@@ -29,8 +29,16 @@ class Layer:
 
 
 def read_layer(node: Node, level: Level, catalogue: Catalogue, converter: Converter) -> Layer:
-    mentions = {}
-    for name, item in level.plugins.items():
+    mentions, named = {}, dict(level.plugins)
+    for key, plugin in catalogue.by_key.items() if isinstance(level, ToolSpec) else ():
+        if item := (node.value or {}).get(key):
+            if plugin.name in named:
+                converter.fault(item, f"{key} is short for plugins: {{{plugin.name}: ...}}; keep one of the two")
+            named[plugin.name] = Node({key: item}, item.line) if key in fields_of(plugin.settings) else item
+    for name, item in named.items():
+        if name in catalogue and "declare" in catalogue[name].hooks and not isinstance(level, ToolSpec):
+            converter.fault(item, f"{name} carries out one tool, so set it on that tool")
+            continue
         if name not in catalogue:
             converter.fault(item, f"no plugin called {name} is installed; {suggest(name, catalogue)}")
         elif (on := switch(item)) is not None:

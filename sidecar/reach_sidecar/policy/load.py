@@ -10,14 +10,13 @@ import msgspec
 
 from reach_sidecar import limits
 from reach_sidecar.catalogue import Catalogue
-from reach_sidecar.declared import Route, Tool
-from reach_sidecar.policy import source
-from reach_sidecar.policy.compiled import Names, Place, Policy, RouteEntry, ToolEntry, is_glob
+from reach_sidecar.declared import Route
+from reach_sidecar.policy import source, tools
+from reach_sidecar.policy.compiled import Names, Place, Policy, RouteEntry, ToolEntry
 from reach_sidecar.policy.layers import Layer, bind, mode_of, read_layer
 from reach_sidecar.policy.source import Fault, Node, PolicyError
 from reach_sidecar.policy.spec import PolicySpec, RouteSpec, ToolSpec, Upstream
 from reach_sidecar.policy.typed import BAD, Converter, fields_of, suggest
-from reach_sidecar.protocols.values import mapping
 from reach_sidecar.refusals import CODES, Wording
 from reach_sidecar.settings import Section
 
@@ -56,7 +55,7 @@ class _Compiler:
 
     def _section(self, node: Node, section: type[Section], name: str, **stand_ins: Any) -> Any:
         """A section with its faulty fields left out, so that the rest of it is still checked."""
-        values = self._converter.fields(node, section, name)
+        values = self._converter.fields(node, section, name, self._catalogue.by_key if section is ToolSpec else ())
         if values is BAD or (built := self._converter.build(node, section, values, name)) is not BAD:
             return None if values is BAD else built
         sound = stand_ins | {key: value for key, value in values.items() if value is not BAD}
@@ -77,8 +76,8 @@ class _Compiler:
             self._add_route(node)
         for name, node in self._spec.tools.items():
             self._add_tool(name, node)
-        nowhere = RouteSpec(name="", upstream=_NOWHERE)
-        elsewhere = RouteEntry(Route(""), nowhere, Layer(root, None, {}), None, self._spec.proxy, self._spec.identity)
+        tools.resolve_uses(self._tools, self._converter)
+        elsewhere = self._no_upstream(Route(""), root)
         self._declared = {name: entry.tool for name, entry in self._tools.items()}
         self._check(self._layer, self._place(elsewhere, None), None)
         for route in self._routes.values():
@@ -119,18 +118,14 @@ class _Compiler:
         if spec is None:
             return
         given, route = node.value or {}, self._routes.get(spec.route or "")
-        if spec.route and not route:
-            self._fault(given["route"], f"no route is called {spec.route}; {suggest(spec.route, self._routes)}")
-        elif "route" not in given:
-            for key in given.keys() & {"http", "mcp", "match", "link", "outcome", "sla", "timeout", "refusal_status"}:
-                self._fault(given[key], f"{key} is for a tool that runs over a route; add route: to tool {name}")
-        elif route and route.route.kind == "mcp":
-            for key in given.keys() & {"http", "match", "link"}:
-                self._fault(given[key], f"{spec.route} is an MCP route, whose tools go by name; remove {key}")
-        elif route and "http" not in given:
-            self._fault(node, f"tool {name} needs http: with its method and path, as in `http: GET /orders/{{id}}`")
-        elif route and (spec.mcp or is_glob(name)):
-            self._fault(node, f"an HTTP request is one tool's; give {name} an exact name, and no mcp: key")
+        if spec.route and not (route and route.route.kind != "local"):
+            named = [name for name, each in self._routes.items() if each.route.kind != "local"]
+            self._fault(given["route"], f"no route is called {spec.route}; {suggest(spec.route, named)}")
+        layer = read_layer(node, spec, self._catalogue, self._converter)
+        server = tools.server_of(layer, self._catalogue, self._converter)
+        tools.check_keys(name, node, route.route if route else None, server, self._converter)
+        if server and not spec.route and (home := tools.local_route(server.plugin)) not in self._routes:
+            self._routes[home] = self._no_upstream(Route(home, "local"), node)
         prefix = route.spec.upstream.prefix if route else ""
         if spec.http and prefix and (spec.http.template + "/").startswith(prefix + "/"):
             doubt = (
@@ -140,22 +135,21 @@ class _Compiler:
         if not isinstance(spec.parameters, dict | bool | None):
             self._fault(given["parameters"], "parameters must be a JSON Schema, as in {type: object, properties: {}}")
             spec = msgspec.structs.replace(spec, parameters=None)
-        effect = spec.effect or (spec.http and ("read" if spec.http.method in ("GET", "HEAD") else "write"))
-        effect = effect or ("write" if spec.risk else None)
-        names = {
-            *(spec.http.names if spec.http else ()),
-            *spec.link,
-            *mapping(mapping(spec.parameters).get("properties")),
-        }
-        tool = Tool(name, spec.route, effect, spec.risk, spec.description, spec.parameters, frozenset(names))
-        self._tools[name] = ToolEntry(tool, spec, read_layer(node, spec, self._catalogue, self._converter))
+        self._tools[name] = ToolEntry(tools.declared(name, spec, server), spec, layer)
+
+    def _no_upstream(self, route: Route, node: Node) -> RouteEntry:
+        spec = RouteSpec(name=route.name, upstream=_NOWHERE)
+        return RouteEntry(route, spec, Layer(node, None, {}), None, self._spec.proxy, self._spec.identity)
 
     def _fill(self, route: RouteEntry) -> None:
         self._check(route.layer, self._place(route, None), route.route)
         own = [entry for entry in self._tools.values() if entry.tool.route == route.route.name]
         routeless = [entry for entry in self._tools.values() if entry.tool.route is None]
         # A model route sees every tool's calls. An MCP server may be where a tool with no route really runs.
-        seen = {"llm": list(self._tools.values()), "mcp": own + routeless, "http": own}[route.route.kind]
+        seen = {
+            "llm": list(self._tools.values()),
+            "mcp": own + routeless,
+        }.get(route.route.kind, own)
         for entry in seen:
             self._place(route, entry)
         # One binding stands for each plugin that is on somewhere: one that is enforced, if there is any.

@@ -63,7 +63,11 @@ def policy_schema(catalogue: Catalogue) -> dict[str, Any]:
     }
     shared = {"$ref": "#/$defs/plugins"}
     routes = {"type": _LIST, "items": section_schema(RouteSpec, plugins=shared)}
-    tools = {"type": _MAPPING, "additionalProperties": section_schema(ToolSpec, plugins=shared)}
+    tool = section_schema(ToolSpec, plugins=shared)
+    for key, plugin in catalogue.by_key.items():
+        one = section_schema(plugin.settings)["properties"].get(key)
+        tool["properties"][key] = one or {"$ref": f"#/$defs/plugins/properties/{plugin.name}"}
+    tools = {"type": _MAPPING, "additionalProperties": tool}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "Agent-Reach policy",

@@ -6,11 +6,12 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 
 from reach_sidecar.cel import Expression
-from reach_sidecar.declared import Effect, Kind, Risk
+from reach_sidecar.declared import Effect, Risk
+from reach_sidecar.endpoints import Endpoint
 from reach_sidecar.fields import FieldPath
 from reach_sidecar.policy.source import Node
 from reach_sidecar.protocols.http_tools import Location
-from reach_sidecar.protocols.urls import Endpoint, Origin, readings
+from reach_sidecar.protocols.urls import Origin, readings
 from reach_sidecar.refusals import Language
 from reach_sidecar.secrets import Secret
 from reach_sidecar.settings import Duration, Mode, Parsed, Section
@@ -115,7 +116,7 @@ class Channel(Level, frozen=True, kw_only=True):
 
 class RouteSpec(Channel, frozen=True, kw_only=True):
     name: Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
-    kind: Kind = "http"
+    kind: Literal["llm", "http", "mcp"] = "http"
     upstream: Upstream
     ca_file: str | None = None
     proxy: Secret | None = None

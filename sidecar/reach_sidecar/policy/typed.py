@@ -2,13 +2,14 @@
 
 import difflib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
+from reach_sidecar.cel import Template
 from reach_sidecar.policy.source import Fault, Node
 from reach_sidecar.settings import Parsed, Section
 
@@ -69,6 +70,11 @@ class Converter:
         if _is_a(kind, Section):
             values = self.fields(node, kind, name)
             return BAD if values is BAD else self.build(node, kind, values, name)
+        if _is_a(kind, Template) and isinstance(node.value, dict | list):
+            tree = self.convert(node, dict[str, kind] if isinstance(node.value, dict) else list[kind], name)
+            return BAD if tree is BAD else kind(tree)
+        if _is_a(kind, Template) and node.value is None:
+            return kind.parse("null")
         if origin is dict:
             if not isinstance(node.value, dict | None):
                 return self.fault(node, f"{name} must be a mapping of keys to values")
@@ -112,19 +118,19 @@ class Converter:
         given = f"got {text!r}" if text else "it is empty" if node.value is None else "quote it if it holds { or ["
         return self.fault(node, f"{name} must be {_NAMES.get(kind, 'text')}; {given}")
 
-    def fields(self, node: Node, section: type[Section], name: str) -> Any:
-        """The fields that a mapping gives, by their Python names. One that is at fault is BAD."""
+    def fields(self, node: Node, section: type[Section], name: str, others: Collection[str] = ()) -> Any:
+        """The fields that a mapping gives, by their Python names. One that is at fault is BAD. `others` are skipped."""
         if not isinstance(node.value, dict | None):
             return self.fault(node, f"{name} must be a mapping with keys such as {', '.join(fields_of(section))}")
         known, values = fields_of(section), {}
         for key, item in (node.value or {}).items():
             if key in known:
                 values[known[key].name] = self.convert(item, known[key].type, key)
-                continue
-            self.fault(item, f"{name} has no key {key}; {suggest(key, known)}")
-            for meant in difflib.get_close_matches(key, known, 1):
-                # One slip should not also be reported as a missing key.
-                values.setdefault(known[meant].name, BAD)
+            elif key not in others:
+                self.fault(item, f"{name} has no key {key}; {suggest(key, [*known, *others])}")
+                for meant in difflib.get_close_matches(key, known, 1):
+                    # One slip should not also be reported as a missing key.
+                    values.setdefault(known[meant].name, BAD)
         return values
 
     def build(self, node: Node, section: type[Section], values: dict[str, Any], name: str) -> Any:

@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
-from urllib.parse import quote
 
 from reach_sidecar import jsontext
+from reach_sidecar.endpoints import Endpoint
 from reach_sidecar.fields import MISSING, FieldPath
 from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.messages import Headers, Request
 from reach_sidecar.protocols import encodings, forms
-from reach_sidecar.protocols.urls import Endpoint
+from reach_sidecar.protocols.urls import climbs
 
 _OVERRIDES = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
 _OTHER_KIND = "its body is neither JSON nor a form"
@@ -160,7 +160,7 @@ class Parts:
                 places = places | {part: places[part] | {name: new}}
         path, _, query = request.target.partition("?")
         if places["path"] != before["path"]:
-            path = base + _fill(endpoint, places["path"])
+            path = base + endpoint.fill(places["path"])
         if places["query"] != before["query"]:
             query = forms.write_form(places["query"], query)
         request = replace(request, target=f"{path}?{query}" if query else path)
@@ -174,29 +174,43 @@ class Parts:
         return replace(request, headers=encodings.for_new_body(request.headers), body=body)
 
 
-def _fill(endpoint: Endpoint, values: Mapping[str, Any]) -> str:
-    def segment(match: re.Match[str]) -> str:
-        text = jsontext.as_text(values.get(match[1], ""))
-        if any(part in ("", ".", "..") for part in (text.split("/") if match[2] else [text])):
-            raise Unreadable(f"{match[1]} is missing, or cannot stand in a path")
-        return quote(text, safe="/" if match[2] else "", errors="surrogatepass")
-
-    return re.sub(r"\{([^{}*]+)(\*?)\}", segment, endpoint.template)
-
-
-def build(endpoint: Endpoint, origin: str, base: str, links: Links, arguments: Mapping[str, Any]) -> Request:
-    """The request for a call that the sidecar itself makes."""
-    places: dict[str, Any] = {"path": {}, "query": {}, "headers": {}}
+def placed(endpoint: Endpoint, links: Links, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Where a call's arguments go: in `path`, `query`, `headers` or `body`."""
+    places: dict[str, Any] = {}
     for name, value in arguments.items():
         part = "path" if name in endpoint.names else "query" if endpoint.method in _BODILESS else "body"
         if link := links.get(name, FieldPath("", (part, name))):
             node = places
             for step in link.steps[:-1]:
-                node = node.setdefault(str(step), {})
+                if not isinstance(node := node.setdefault(str(step), {}), dict):
+                    raise Unreadable(f"{name} and another argument belong in the same place")
             node[str(link.steps[-1])] = value
-    headers = Headers({name: jsontext.as_text(value) for name, value in places["headers"].items()})
-    query, body = forms.write_form(places["query"]), b""
+    return places
+
+
+def build(endpoint: Endpoint, onto: Request, places: Mapping[str, Any]) -> Request:
+    """A request that the sidecar makes. It goes below the path of `onto`, whose own headers and query win.
+
+    Raises `Unreadable` rather than let a server take a value for anything but a value.
+    """
+    base, _, fixed = onto.target.partition("?")
+    path = endpoint.fill(places.get("path") or {})
+    if climbs(path):
+        raise Unreadable("a value in its path holds a step such as ../, which a server might follow")
+    given = {name: value for name, value in (places.get("headers") or {}).items() if value is not None}
+    headers = Headers({name: jsontext.as_text(value) for name, value in given.items()})
+    if odd := [name for name, value in headers.items() if not value.isprintable()]:
+        raise Unreadable(f"the value for the header {odd[0]} holds a line break or another control character")
+    headers.update(onto.headers)
+    taken, body = forms.read_form(fixed), b""
+    asked = {key: value for key, value in (places.get("query") or {}).items() if key.partition("[")[0] not in taken}
+    query = "&".join(filter(None, [forms.write_form(asked), fixed]))
     if "body" in places:
-        headers["Content-Type"], body = "application/json", jsontext.dumps(places["body"])
-    target = base + _fill(endpoint, places["path"]) + (f"?{query}" if query else "")
-    return Request(endpoint.method, origin, target, headers, body)
+        kind = headers.setdefault("Content-Type", "application/json")
+        is_form = "urlencoded" in kind and isinstance(places["body"], dict)
+        body = forms.write_form(places["body"]).encode() if is_form else jsontext.dumps(places["body"])
+    target = base.rstrip("/") + path + (f"?{query}" if query else "")
+    request = replace(onto, method=endpoint.method, target=target, headers=headers, body=body)
+    if set(methods_of(request)) - {endpoint.method, "GET" if endpoint.method == "HEAD" else ""}:
+        raise Unreadable("an argument would override its method")
+    return request

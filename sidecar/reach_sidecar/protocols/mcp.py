@@ -2,14 +2,20 @@
 
 import base64
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from reach_sidecar import jsontext
+from reach_sidecar.declared import Tool
 from reach_sidecar.messages import Headers, Request
 from reach_sidecar.protocols import encodings
 from reach_sidecar.protocols.values import Json, mapping, string
+from reach_sidecar.turns import ToolSpec
+
+_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+_STATELESS = "2026-07-28"
+_UNCACHED: Json = {"ttlMs": 0, "cacheScope": "private"}
 
 
 def is_call(message: Any) -> bool:
@@ -35,14 +41,59 @@ def is_unfinished(response: Json) -> bool:
     return mapping(response.get("result")).get("resultType") == "input_required"
 
 
+def response(request_id: Any, result: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": request_id, "result": result | {"resultType": "complete"}}
+
+
+def error(request_id: Any, code: int, message: str) -> Json:
+    return {"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": message}}
+
+
+def _content(envelope: Json) -> Json:
+    return {"content": [{"type": "text", "text": jsontext.dumps(envelope).decode()}]}
+
+
+def tool_result(request_id: Any, envelope: Json) -> Json:
+    return response(request_id, _content(envelope) | {"structuredContent": envelope, "isError": False})
+
+
 def error_result(request_id: Any, envelope: Json) -> Json:
     """A refusal. A client hands this to the model as any result, while an HTTP error would lose its text."""
-    content = [{"type": "text", "text": jsontext.dumps(envelope).decode()}]
-    return {
-        "jsonrpc": "2.0",
-        "id": request_id,
-        "result": {"content": content, "isError": True, "resultType": "complete"},
-    }
+    return response(request_id, _content(envelope) | {"isError": True})
+
+
+def progress(token: Any, step: int, message: str) -> Json:
+    params = {"progressToken": token, "progress": step, "message": message}
+    return {"jsonrpc": "2.0", "method": "notifications/progress", "params": params}
+
+
+def listing(tools: Iterable[Tool]) -> Json:
+    entries = [
+        {
+            "name": tool.name,
+            "description": tool.description or "",
+            "inputSchema": ToolSpec.of(tool).parameters,
+            "annotations": {"readOnlyHint": tool.effect == "read"},
+        }
+        for tool in tools
+    ]
+    return {"tools": entries} | _UNCACHED
+
+
+def about_us(method: str, params: Json, version: str) -> Json | None:
+    """The sidecar's own server's answer to a request that is about no tool. It keeps no session."""
+    server = {"name": "agent-reach", "version": version}
+    capabilities: Json = {"capabilities": {"tools": {}}}
+    if method == "initialize":
+        asked = params.get("protocolVersion")
+        return {
+            "protocolVersion": asked if asked in _REVISIONS else _REVISIONS[-1],
+            "serverInfo": server,
+        } | capabilities
+    if method == "server/discover":
+        about = {"supportedVersions": [_STATELESS], "_meta": {"io.modelcontextprotocol/serverInfo": server}}
+        return about | capabilities | _UNCACHED
+    return {} if method == "ping" else None
 
 
 def _header_value(value: Any) -> str:
@@ -78,9 +129,9 @@ def own_call(name: str, arguments: Any, request_id: str, like: Request | None) -
         meta.pop("progressToken", None)
     else:
         headers = Headers({"Content-Type": "application/json", "Accept": "application/json, text/event-stream"})
-        headers.update({"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": "tools/call"})
+        headers.update({"MCP-Protocol-Version": _STATELESS, "Mcp-Method": "tools/call"})
         meta = {
-            "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+            "io.modelcontextprotocol/protocolVersion": _STATELESS,
             "io.modelcontextprotocol/clientInfo": {"name": "agent-reach", "version": "1"},
             "io.modelcontextprotocol/clientCapabilities": {},
         }

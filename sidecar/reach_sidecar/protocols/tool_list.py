@@ -80,7 +80,7 @@ def edit_tools(request: ModelRequest, draft: Draft, edits: Sequence[ToolEdit]) -
                 tools.append(entry | {"tools": kept})
         else:
             tools.append(raw)
-    offered = [request.tool_entry(edit.tool) for edit in edits if isinstance(edit, OfferTool)]
+    offered = [request.tool_entry(e.tool) for e in edits if isinstance(e, OfferTool) and e.tool.name not in dropped]
     tools += [_named(entry) for entry in offered] if key == "functions" else offered
     draft.fields[key] = tools
     if not tools:

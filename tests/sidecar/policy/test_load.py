@@ -121,7 +121,7 @@ FAULTS = [
     ("version: 1\nplugins:\n  toy:\n    loud: maybe\n", 4, "must be true or false"),
     ("version: 1\nplugins:\n  toy:\n    wait: 30\n", 4, "a number and a unit"),
     ("version: 1\nplugins:\n  toy:\n    quota: 60\n", 4, "as in 60/min"),
-    ("version: 1\nplugins:\n  validate:\n    reasks: 99\n", 4, "must be <= 7; got 99"),
+    ("version: 1\nplugins:\n  validate:\n    reasks: 99\n", 4, "must be <= 6; got 99"),
     ("version: 1\nroutes:\n  shop: {}\n", 2, "begin each entry with a dash"),
     ("version: 1\nroutes:\n  - name: shop\n", 3, "needs upstream; add it"),
     (SHOP.replace("https://", ""), 4, "write a whole http or https URL"),

@@ -2,11 +2,11 @@ import gzip
 
 import pytest
 
+from reach_sidecar.endpoints import Endpoint
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import Request
 from reach_sidecar.protocols import http_tools
 from reach_sidecar.protocols.http_tools import Location, Parts
-from reach_sidecar.protocols.urls import Endpoint
 
 JSON = {"Content-Type": "application/json"}
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
@@ -129,10 +129,13 @@ def test_an_argument_cannot_climb_out_of_its_path(value):
 
 
 def test_a_call_of_the_sidecars_own_is_built_as_the_tool_would_build_it():
-    request = http_tools.build(ORDER, "https://shop.test", "/api", LINKS, {"id": 7, "n": 2, "shop": "x", "unsent": 1})
+    places = http_tools.placed(ORDER, LINKS, {"id": 7, "n": 2, "shop": "x", "unsent": 1})
+    request = http_tools.build(ORDER, Request.to("POST", "https://shop.test/api"), places)
     assert (request.target, request.body) == ("/api/orders/7", b'{"variables":{"count":2}}')
     assert dict(request.headers) == JSON | {"x-shop": "x"}
-    request = http_tools.build(Endpoint.parse("GET /orders"), "https://shop.test", "", {}, {"q": "a b", "all": True})
+    search = Endpoint.parse("GET /orders")
+    places = http_tools.placed(search, {}, {"q": "a b", "all": True})
+    request = http_tools.build(search, Request.to("POST", "https://shop.test"), places)
     assert (request.target, request.body) == ("/orders?q=a%20b&all=true", b"")
 
 

@@ -1,7 +1,8 @@
 import pytest
 
+from reach_sidecar.endpoints import Endpoint
 from reach_sidecar.protocols import models
-from reach_sidecar.protocols.urls import Endpoint, Origin, readings
+from reach_sidecar.protocols.urls import Origin, readings
 
 
 def matches(endpoint, path):

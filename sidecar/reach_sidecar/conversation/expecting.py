@@ -1,0 +1,29 @@
+"""Work handed to an agent that passes on no header is known again by its text, when the agent asks its model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from reach_sidecar.events import Caller
+from reach_sidecar.turns import Message
+
+
+class Expected(list[tuple[str, Caller]]):
+    @contextmanager
+    def during(self, text: str, caller: Caller) -> Iterator[None]:
+        self.append((text, caller))
+        try:
+            yield
+        finally:
+            self.remove((text, caller))
+
+    def caller(self, messages: Sequence[Message], given: Caller) -> Caller:
+        """Whose conversation this is. What the request itself says comes first."""
+        said = [message.text for message in messages if message.role == "user"]
+        found = [caller for text, caller in self if any(text in each for each in said)]
+        found = [caller for caller in found if given.actor in (None, caller.actor)]
+        if not found:
+            return given
+        # If it could be either of two, it is nobody's, but is still bound by what the latest one carries.
+        own = found[0] if len(found) == 1 else Caller()
+        session, trace = given.session or own.session, given.trace or own.trace
+        return Caller(session, given.actor or own.actor, trace, given.roles or own.roles, found[-1].carried)
