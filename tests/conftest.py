@@ -8,6 +8,7 @@ import trustme
 
 from reach_sidecar.testing.process import Sidecar
 from reach_sidecar.testing.server import Server
+from tests.support.postgres import PostgresServer
 from tests.support.valkey import ValkeyServer
 
 # A test's clients and sidecars get their proxy and trust settings from the test alone.
@@ -49,6 +50,13 @@ def reach(running, tmp_path_factory):
 def valkey():
     """An empty store for sidecars to share: `reach(policy, args=["--store", valkey.url])`."""
     with ValkeyServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    """An empty database at `postgres.url`, which a module's tests share."""
+    with PostgresServer() as server:
         yield server
 
 
