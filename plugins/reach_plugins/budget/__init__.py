@@ -1,46 +1,33 @@
 from collections.abc import AsyncIterator
-from fnmatch import fnmatchcase
-from typing import Annotated
 
-from msgspec import Meta
 from prometheus_client import Counter
 
-from reach_plugins.budget import loops
+from reach_plugins.budget import handing, loops
+from reach_plugins.budget.allowance import CARRIED, Allowance, caps_on
 from reach_plugins.budget.tally import Tally, Used
 from reach_sidecar import api
-from reach_sidecar.api import Answer, Call, Edit, Event, Notice, Pin, Refusal, Refuse, Services, Turn, hookimpl
+from reach_sidecar.api import (
+    Answer,
+    Call,
+    Edit,
+    Event,
+    Lru,
+    Notice,
+    Pin,
+    Refusal,
+    Refuse,
+    Result,
+    Send,
+    Services,
+    Tool,
+    Turn,
+    hookimpl,
+)
 
-Count = Annotated[int, Meta(ge=1)]
-Amount = Annotated[float, Meta(ge=0)]
 CONCLUDE = "This conversation has used its budget of {}. Make no more tool calls. Conclude now with what you have."
 LOOPING = (
     "You have made the same call {} times and got the same result. Do not make it again: change course, or conclude."
 )
-
-
-class Price(api.Section, frozen=True):
-    """For a million tokens."""
-
-    input: Amount
-    output: Amount
-    cached: Amount | None = None
-
-
-class Allowance(api.Settings, frozen=True):
-    calls: Count | None = 15
-    tokens: Count | None = None
-    cost: Amount | None = None
-    stop_at: Count | None = None
-    max_turns: Count | None = None
-    max_tokens: Count | None = None
-    max_cost: Amount | None = None
-    repeats: Annotated[int, Meta(ge=2, le=loops.REMEMBERED)] | None = 3
-    temperature: Amount | None = None
-    prices: dict[str, Price] = {}
-
-    def __post_init__(self) -> None:
-        if (self.cost is not None or self.max_cost is not None) and not self.prices:
-            raise ValueError('a limit on cost needs prices, as in prices: {"gpt-5*": {input: 1.25, output: 10}}')
 
 
 def _reached(*limits: tuple[str, float, float | None]) -> str | None:
@@ -51,15 +38,30 @@ def _stop(reached: str) -> Refusal:
     return Refusal("budget_exceeded", f"Not run. {CONCLUDE.format(reached)}", f"the cap of {reached} is reached")
 
 
+def _hands_over(tool: Tool | None) -> bool:
+    return tool is not None and tool.server == "handoff"
+
+
 class Budget:
     """Asks the model to conclude when a session has used its share, and stops it at a cap."""
 
     kind = "guard"
-    rank = {"edit_request": 50, "judge": 40, "observe": 10}
+    # Inside idempotency and the cache, whose repeats cost nothing, and around all of a call's attempts.
+    rank = {"edit_request": 50, "judge": 40, "wrap": 35, "observe": 10}
     Settings = Allowance
 
     def __init__(self) -> None:
         self._tally = Tally()
+        # By session: the settings on its model's route, which also bind what it hands over on another.
+        self._at_model: Lru[str, Allowance] = Lru(50_000)
+
+    @hookimpl
+    def wanted(self, tool: Tool | None) -> bool:
+        return _hands_over(tool)
+
+    @hookimpl
+    def applies(self, tool: Tool | None, hook: str) -> bool:
+        return hook != "wrap" or bool(tool and tool.server)
 
     @hookimpl
     async def lifespan(self, services: Services) -> AsyncIterator[None]:
@@ -74,14 +76,16 @@ class Budget:
             return []
         used = await self._tally.of(session, services, is_new=turn.minted and not turn.kept)
         turn.kept["budget"] = told = turn.kept.get("budget", "")
-        caps = [("turns", used.turns, settings.max_turns), ("tokens", used.tokens, settings.max_tokens)]
-        if reached := _reached(*caps, ("in cost", used.cost, settings.max_cost)):
+        self._at_model.put(session, settings)
+        caps = caps_on(turn.caller, settings)
+        spending = ("tokens", used.tokens, caps.get("tokens")), ("in cost", used.cost, caps.get("cost"))
+        if reached := _reached(("turns", used.turns, settings.max_turns), *spending):
             return [Answer(refusal=_stop(reached))]
         self._tally.add(session, Used(turns=1), services)
         edits: list[Edit] = [] if settings.temperature is None else [Pin(settings.temperature)]
         if settings.repeats and loops.is_looping(turn, settings.repeats):
             edits.append(Notice(api.NOTE + LOOPING.format(settings.repeats)))
-        calls = [("tool calls", used.calls, limit) for limit in (settings.stop_at, settings.calls)]
+        calls = [("tool calls", used.calls, limit) for limit in (caps.get("calls"), settings.calls)]
         reached = _reached(*calls, ("tokens", used.tokens, settings.tokens), ("in cost", used.cost, settings.cost))
         if reached and reached != told:
             turn.kept["budget"] = reached
@@ -91,12 +95,12 @@ class Budget:
     @hookimpl
     async def judge(self, call: Call, settings: Allowance, services: Services) -> Refuse | None:
         session = call.caller.session
-        if not session or call.own or (call.stage == "executing" and call.link):
-            return None  # A linked call was counted when the model asked for it.
+        if not session or call.own or call.parent or (call.stage == "executing" and call.link):
+            return None  # A step counts with its workflow, and a linked call when the model asked for it.
         used = await self._tally.of(session, services)
         if call.stage == "executing" and call.tool is None and used.turns:
             return None  # An undeclared tool is never linked, but this session's calls are counted at its model.
-        if reached := _reached(("tool calls", used.calls, settings.stop_at)):
+        if reached := _reached(("tool calls", used.calls, caps_on(call.caller, settings).get("calls"))):
             return Refuse(_stop(reached), reasks=0)
         self._tally.add(session, Used(calls=1), services)
         if call.stage == "proposed":
@@ -105,16 +109,36 @@ class Budget:
         return None
 
     @hookimpl
+    async def wrap(self, call: Call, send: Send, settings: Allowance, services: Services) -> Result:
+        caller, allowances = call.caller, [settings]
+        if (at_model := self._at_model.get(caller.session or "")) and at_model.mode == "enforce":
+            allowances.append(at_model)
+        caps, dearest = caps_on(caller, *allowances), next((each.dearest for each in allowances if each.prices), None)
+        account = handing.Account(call, self._tally, dearest, services)
+        left = await account.left_of(caps)
+        if _hands_over(call.tool) and (spent := [name for name in left if not left[name]]):
+            refusal = _stop(f"{caps[spent[0]]:.12g} {CARRIED[spent[0]]}")
+            if settings.mode == "enforce":
+                return Result.refusing(refusal, "budget")
+            call.report("verdict", "refused", plugin="budget", code=refusal.code, reason=refusal.reason, shadow=True)
+        # Steps stay in this session, so each works out for itself what is left by then.
+        if settings.mode == "enforce" and not (call.tool and call.tool.uses):
+            call.caller = caller.carrying(**left)
+        result = None
+        try:
+            return (result := await send(call))
+        finally:
+            call.caller = caller
+            account.close(result)
+
+    @hookimpl
     def observe(self, event: Event, settings: Allowance, services: Services) -> None:
         if event.event != "turn" or not (details := event.details) or not event.caller.session:
             return
         read, cached, written = (details[kind + "_tokens"] for kind in ("input", "cached", "output"))
-        prices, model, cost = settings.prices, details["model"], 0.0
-        # A model that has no price counts at the highest, so that a new snapshot's name does not lift a cap.
-        dearest = max(prices.values(), key=lambda price: price.output, default=None)
-        if price := prices.get(model) or next((prices[name] for name in prices if fnmatchcase(model, name)), dearest):
-            cached_price = price.input if price.cached is None else price.cached
-            cost = max(0, (read - cached) * price.input + cached * cached_price + written * price.output) / 1e6
+        cost = 0.0
+        if price := settings.price(details["model"]):
+            cost = price.of(read, cached, written)
             details["cost"] = round(cost, 9)
             self._cost.labels(event.route).inc(cost)
         self._tally.add(event.caller.session, Used(tokens=read + written, cost=cost), services)

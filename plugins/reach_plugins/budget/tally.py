@@ -18,6 +18,9 @@ class Used(msgspec.Struct, frozen=True, omit_defaults=True):
     def __add__(self, more: "Used") -> "Used":
         return Used(self.calls + more.calls, self.turns + more.turns, self.tokens + more.tokens, self.cost + more.cost)
 
+    def at_least(self, other: "Used") -> "Used":
+        return Used(*map(max, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
+
 
 def _key(session: str) -> str:
     return "budget:" + jsontext.digest(session)
@@ -36,9 +39,12 @@ class Tally:
                 key = _key(session)
                 stored = await store.get(key, Used) if store.shared else (await store.peek([key], Used))[0]
                 # Others of this session may have been counted here while we waited.
-                both = (stored or Used(), self._used.get(session) or Used())
-                known = Used(*map(max, *map(msgspec.structs.astuple, both)))
+                known = (stored or Used()).at_least(self.here(session))
         return self._used.put(session, known or Used())
+
+    def here(self, session: str | None) -> Used:
+        """What this sidecar knows of, with no look at the store."""
+        return self._used.get(session or "") or Used()
 
     def add(self, session: str, more: Used, services: Services) -> None:
         if (known := self._used.get(session)) is not None:

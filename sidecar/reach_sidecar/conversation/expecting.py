@@ -18,12 +18,14 @@ class Expected(list[tuple[str, Caller]]):
 
     def caller(self, messages: Sequence[Message], given: Caller) -> Caller:
         """Whose conversation this is. What the request itself says comes first."""
-        said = [message.text for message in messages if message.role == "user"]
-        found = [caller for text, caller in self if any(text in each for each in said)]
-        found = [caller for caller in found if given.actor in (None, caller.actor)]
+        possible = [(text, caller) for text, caller in self if given.actor in (None, caller.actor)]
+        # An agent that remembers may have earlier work in its history too, so the latest message decides.
+        said = (message.text for message in reversed(messages) if message.role == "user")
+        found = next(filter(None, ([caller for text, caller in possible if text in each] for each in said)), None)
         if not found:
             return given
         # If it could be either of two, it is nobody's, but is still bound by what the latest one carries.
         own = found[0] if len(found) == 1 else Caller()
         session, trace = given.session or own.session, given.trace or own.trace
-        return Caller(session, given.actor or own.actor, trace, given.roles or own.roles, found[-1].carried)
+        known = Caller(session, given.actor or own.actor, trace, given.roles or own.roles, found[-1].carried)
+        return known.carrying(**dict(given.carried))

@@ -24,10 +24,11 @@ def _name(value: Any) -> str | None:
 
 def from_headers(headers: Mapping[str, str]) -> Caller:
     session, actor, trace = headers.get("Reach-Session"), headers.get("Reach-Actor"), headers.get("traceparent")
-    if not (session or actor or trace):
+    numbers = headers.get("Reach-Carry")
+    if not (session or actor or trace or numbers):
         return NOBODY
     parent = _TRACEPARENT.match(trace or "")
-    carried = tuple(read_numbers(numbers).items()) if (numbers := headers.get("Reach-Carry")) else ()
+    carried = tuple(read_numbers(numbers).items()) if numbers else ()
     return Caller(_name(session), _name(actor), parent[1] if parent else None, (), carried)
 
 
