@@ -3,7 +3,7 @@
 import asyncio
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,7 +18,6 @@ from reach_plugins.sql.rows import Limits, affected
 from reach_plugins.sql.statement import Statement
 from reach_sidecar.api import Lru, jsontext
 
-Row = list[bytes | None]
 RELEASE_SECONDS = 2.0
 # The server keeps the time limit too, in case the sidecar dies. The rest fixes how text is read and written.
 _BEGIN = (
@@ -44,6 +43,29 @@ _CAUSES = {
 }
 
 
+class Intake:
+    """A result's text as it arrives. It can be twice as long as the JSON that it becomes, which is measured later."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._cells: list[bytes | None] = []
+        self._rows = self._size = 0
+
+    def add(self, result: PGresult) -> None:
+        row = [result.get_value(0, at) for at in range(result.nfields)]
+        self._cells += row
+        self._rows, self._size = self._rows + 1, self._size + sum(map(len, filter(None, row)))
+        self._limits.check(self._rows, self._size // 2)
+
+    def read(self, readers: list[types.Reader]) -> Iterable[tuple[Any, ...]]:
+        """By column, which is quicker than by row."""
+        columns = [
+            [None if text is None else read(text) for text in self._cells[at :: len(readers)]]
+            for at, read in enumerate(readers)
+        ]
+        return zip(*columns, strict=True) if columns else [()] * self._rows
+
+
 class Postgres:
     def __init__(self, url: str) -> None:
         self._url = url
@@ -58,28 +80,16 @@ class Postgres:
         await self._ask(_BEGIN.format(access="" if write else "read only", ms=ms).encode())
 
     async def run(self, statement: Statement, values: Mapping[str, Any], limits: Limits) -> bytes:
-        rows: list[Row] = []
-        size = 0
-
-        def keep(row: Row) -> None:
-            nonlocal size
-            rows.append(row)
-            size += sum(map(len, filter(None, row)))
-            # Text can be twice as long as the JSON that it becomes, which is measured later.
-            limits.check(len(rows), size // 2)
-
         texts, oids = await self._parameters(statement, values)
         with _connected():
             self._pg.send_query_params(statement.text.encode(), texts, oids)
             self._pg.set_single_row_mode()
-        end = await self._answer(keep)
+        end = await self._answer(intake := Intake(limits))
         if end.status != ExecStatus.TUPLES_OK:
             return affected(end.command_tuples)
         readers = [(await self._type(end.ftype(at))).reader for at in range(end.nfields)]
-        return limits.encode(
-            [(end.fname(at) or b"").decode() for at in range(end.nfields)],
-            ([None if text is None else read(text) for read, text in zip(readers, row, strict=True)] for row in rows),
-        )
+        names = [(end.fname(at) or b"").decode() for at in range(end.nfields)]
+        return limits.encode(names, intake.read(readers))
 
     async def commit(self) -> None:
         try:
@@ -106,7 +116,7 @@ class Postgres:
         if self._link:
             self._pg.finish()
 
-    async def _parameters(self, statement: Statement, values: Mapping[str, Any]) -> tuple[Row, list[int]]:
+    async def _parameters(self, statement: Statement, values: Mapping[str, Any]) -> tuple[list[Any], list[int]]:
         slots = statement.slots
         given: list[Any] = [True if tested and values[name] is not None else values[name] for name, tested in slots]
         oids = [types.BOOL if tested else types.oid_of(values[name]) for name, tested in slots]
@@ -139,8 +149,8 @@ class Postgres:
             self._pg.send_query(command)
         return await self._answer()
 
-    async def _answer(self, keep: Callable[[Row], None] = lambda row: None) -> PGresult:
-        """The last result of what has been sent. Single rows go to `keep` as they come."""
+    async def _answer(self, intake: Intake | None = None) -> PGresult:
+        """The last result of what has been sent. Single rows go to `intake` as they come."""
         pg, loop, last = self._pg, asyncio.get_running_loop(), None
         with _connected():
             while pg.flush():
@@ -151,8 +161,8 @@ class Postgres:
                     pg.consume_input()
                 if (result := pg.get_result()) is None:
                     break
-                if result.status == ExecStatus.SINGLE_TUPLE:
-                    keep([result.get_value(0, at) for at in range(result.nfields)])
+                if intake and result.status == ExecStatus.SINGLE_TUPLE:
+                    intake.add(result)
                 else:
                     last = result
         if last is None or pg.transaction_status == TransactionStatus.UNKNOWN:
