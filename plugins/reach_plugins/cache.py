@@ -26,7 +26,7 @@ UNSURE_SECONDS = 60.0
 VERSION_SECONDS = 30 * 86400.0
 # Headers that differ between requests and say nothing of who is asking. Any other might.
 _PER_REQUEST = re.compile(
-    r"(?i)(trace(parent|state)|sentry-trace|b3|date|content-length|x-(b3|stainless|datadog)-.*"
+    r"(?i)(trace(parent|state)|sentry-trace|b3|date|content-length|idempotency-key|x-(b3|stainless|datadog)-.*"
     r"|(x-)?(amzn-trace|request|correlation)-id)$"
 )
 

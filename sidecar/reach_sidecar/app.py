@@ -135,6 +135,7 @@ async def running(options: Options) -> AsyncIterator[Running]:
             admin.ready = False
             log.info("stopping")
             await asyncio.sleep(sidecar.grace)
+            services.stopping = True
             deadline = services.clock.monotonic() + options.drain
             await listener.drain(options.drain)
             await services.wind_down(deadline - services.clock.monotonic())

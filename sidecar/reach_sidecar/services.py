@@ -86,6 +86,8 @@ class Services:
     open: dict[tuple[str, str], OpenHandler] = field(default_factory=dict)
     # On the traffic port, by method and the segment after `/_reach/`.
     doors: dict[tuple[str, str], DoorHandler] = field(default_factory=dict)
+    # True once the sidecar takes no new requests. Whatever keeps a caller waiting should then answer.
+    stopping: bool = field(default=False, init=False)
     engine: Engine = field(init=False)
     _tasks: dict[asyncio.Task[Any], bool] = field(default_factory=dict, init=False)
 

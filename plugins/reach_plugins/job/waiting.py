@@ -116,7 +116,7 @@ class Waiting:
             if job.state == "running":
                 if told != (told := job.progress or f"Job {job.id} is running."):
                     self._errand.progress(told)
-                if left <= 0 or self._call.receipt.delivered is False:
+                if left <= 0 or self._call.receipt.delivered is False or self._board.services.stopping:
                     return self._unfinished(job)
             await self._board.pause(left if 0 < left < LOOK_SECONDS else LOOK_SECONDS, changed)
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from reach_sidecar import jsontext
-from reach_sidecar.messages import Headers, Result
+from reach_sidecar.messages import USED_HEADER, Headers, Result
 from reach_sidecar.refusals import Wording
 
 REASON_CHARS = 200
@@ -15,6 +15,8 @@ def refusal_reply(result: Result, audit_id: str, wording: Wording, status: int |
     refusal = result.refusal
     assert refusal is not None
     headers = Headers({"Content-Type": "application/json", "Reach-Code": refusal.code})
+    if used := result.headers.get(USED_HEADER):
+        headers[USED_HEADER] = used
     if refusal.retry_after is None:
         headers["x-should-retry"] = "false"
     else:
