@@ -1,4 +1,6 @@
+import re
 from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
 
 from reach_sidecar import api
 from reach_sidecar.api import Call, OfferTool, Refusal, Refuse, Route, Services, Tool, ToolSpec, Turn, hookimpl
@@ -19,6 +21,10 @@ class Offer:
     key = "offer"
     Settings = Offering
 
+    def __init__(self) -> None:
+        # A check is of one tool at a time, so this has the policy being checked, and what its tools so far wait for.
+        self._checked: tuple[object, dict[str, tuple[str, ...]]] = (None, {})
+
     @hookimpl
     def check(self, tool: Tool | None, tools: Mapping[str, Tool], settings: Offering, named: bool) -> str | None:
         if not named:
@@ -29,8 +35,20 @@ class Offer:
             return "the model needs a description, and the sidecar a way to run it, such as http: with parameters"
         if tool.effect != "read":
             return f"only a read is run without the agent; give {tool.name} `effect: read` if it is one"
-        if unknown := [name for name in settings.after if name not in tools or name == tool.name]:
-            return f"after names {unknown[0]}, which is not another declared tool"
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
+            return "providers take only names of up to 64 letters, digits, dashes and underscores; rename the tool"
+        for name in settings.after:
+            if not (name in tools and tools[name].has_door and tools[name].effect == "read"):
+                return f"after names {name}, which is not a read tool that the sidecar runs"
+        return self._cycle(tools, tool.name, settings.after)
+
+    def _cycle(self, tools: Mapping[str, Tool], name: str, after: tuple[str, ...]) -> str | None:
+        waits = self._checked[1] if self._checked[0] is tools else {}
+        try:
+            TopologicalSorter(waits | {name: after}).prepare()
+        except CycleError as error:
+            return f"these wait for each other: {' -> '.join(error.args[1])}; break the cycle"
+        self._checked = tools, waits | ({name: after} if after else {})
         return None
 
     @hookimpl

@@ -1,3 +1,4 @@
+import re
 from functools import cached_property
 
 from reach_sidecar import api
@@ -29,14 +30,17 @@ class Mapping(api.Settings, frozen=True, kw_only=True, dict=True):
 
     def __post_init__(self) -> None:
         if unknown := self.path.keys() - set(self.http.names):
-            raise ValueError(f"{self.http.template} has no {{{unknown.pop()}}}")
+            raise ValueError(f"path.{min(unknown)}: {self.http.template} has no such parameter; remove it")
+        for name in self.headers:
+            if not re.fullmatch(r"(?i)(?!(host|content-length|transfer-encoding)$)[a-z0-9_.-]+", name):
+                raise ValueError(f"headers.{name}: a tool cannot set a header of this name; remove it")
 
     @cached_property
-    def request(self) -> Template:
+    def places(self) -> dict[str, Template]:
         """A parameter of the path that is not mapped is the argument of the same name."""
         path = {name: self.path.get(name) or Template.parse(f"args[{name!r}]") for name in self.http.names}
         parts = {"path": Template(path), "query": Template(self.query), "headers": Template(self.headers)}
-        return Template(parts | ({"body": self.body} if self.body else {}))
+        return parts | ({"body": self.body} if self.body else {})
 
 
 class Rest:
@@ -53,16 +57,17 @@ class Rest:
 
     @hookimpl
     def check(self, tool: Tool, settings: Mapping) -> str | None:
-        return settings.request.unknown_argument(tool.parameters)
+        return Template([*settings.places.values(), *filter(None, [settings.data])]).unknown_argument(tool.parameters)
 
     @hookimpl
     async def serve(self, call: Call, settings: Mapping) -> Result:
         assert call.errand
         try:
-            places = settings.request.value({"args": call.arguments})
+            places = {place: template.value({"args": call.arguments}) for place, template in settings.places.items()}
         except ExpressionError as error:
             return Result.refusing(Refusal("invalid_arguments", f"Not sent, because {error}.", str(error)))
-        result = await call.errand.forward(call, settings.http, places)
+        given = {place: value for place, value in places.items() if value is not MISSING}
+        result = await call.errand.forward(call, settings.http, given)
         if settings.data is None or result.failed or result.status >= 300:
             return result
         headers = {name.lower(): value for name, value in result.headers.items()}
@@ -70,6 +75,9 @@ class Rest:
         try:
             data = settings.data.value(values)
         except ExpressionError as error:
+            if not call.is_write:
+                refusal = Refusal("tool_failed", f"The service's answer cannot be read: {error}.", str(error))
+                return Result.refusing(refusal, delivery="answered")
             # The work is done, so the caller must not be told that it failed.
             call.report("plugin", "failed", plugin="rest", reason=f"the answer is passed on unmapped: {error}")
             return result

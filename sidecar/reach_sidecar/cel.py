@@ -11,7 +11,7 @@ from reach_sidecar.fields import MISSING, FieldPath
 from reach_sidecar.settings import Parsed
 
 _STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
-_PATH = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*")
+_FIELD = r"""\.([A-Za-z_]\w*)\b(?!\s*\()|\[["']([^"'\\]+)["']\]"""
 
 
 class ExpressionError(Exception):
@@ -50,8 +50,9 @@ class Expression(Parsed):
     def value(self, values: Mapping[str, Any]) -> Any:
         try:
             found = self._program.eval(data={name: jsontext.tame(values[name]) for name in self._used})
-        except (RuntimeError, ValueError, OverflowError, RecursionError):
-            raise ExpressionError(f"`{self.text}` cannot take these values") from None
+        except (RuntimeError, ValueError, OverflowError, RecursionError) as error:
+            cause = "goes over too many items" if "Iteration budget" in str(error) else "cannot take these values"
+            raise ExpressionError(f"`{self.text}` {cause}") from None
         if found.type().name() == "ERROR":
             missing = str(found.plain_value()).startswith("NOT_FOUND")
             raise ExpressionError(f"`{self.text}` met {'a missing field' if missing else 'a value of another type'}")
@@ -74,15 +75,14 @@ class Template(Parsed):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        return cls(type("Leaf", (Expression,), {"variables": cls.variables}).parse(text))  # type: ignore[attr-defined]
+        if re.fullmatch(r"\d{4}-\d\d(-\d\d)?", text):
+            raise ValueError(f"CEL reads this as a subtraction; for text, write \"'{text}'\"")
+        return cls(type("Leaf", (_Leaf,), {"variables": cls.variables}).parse(text))  # type: ignore[attr-defined]
 
     def fields_of(self, variable: str) -> set[str]:
         """The names that it reads from a variable, as `id` from `args.id` or `args['id']`."""
         if isinstance(self.tree, Expression):
-            found = re.finditer(
-                rf"{_STRING}|(?<![\w.]){variable}(?:\.(\w+)\b(?!\()|\[[\"']([^\"']+)[\"']\])", self.tree.text
-            )
-            return {name for match in found if (name := match[1] or match[2])}
+            return set(filter(None, _reads(self.tree.text, variable)))
         parts = self.tree.values() if isinstance(self.tree, dict) else self.tree
         return {name for part in parts for name in part.fields_of(variable)}
 
@@ -96,22 +96,61 @@ class Template(Parsed):
     def value(self, values: Mapping[str, Any]) -> Any:
         """Raises `ExpressionError`. A member that needs an argument which the call left out is left out too."""
         if isinstance(self.tree, list):
-            return [found for part in self.tree if (found := part.value(values)) is not MISSING]
+            return [found for part in self.tree if (found := part._member(values)) is not MISSING]
         if isinstance(self.tree, dict):
-            return {key: found for key, part in self.tree.items() if (found := part.value(values)) is not MISSING}
+            return {key: found for key, part in self.tree.items() if (found := part._member(values)) is not MISSING}
+        return self.tree.value(values)
+
+    def _member(self, values: Mapping[str, Any]) -> Any:
+        """A list or mapping that has lost all its members goes with them: to an API, an empty one may mean `clear`."""
+        found = self.value(values)
+        return MISSING if isinstance(self.tree, list | dict) and self.tree and not found else found
+
+
+def _reads(text: str, variable: str) -> list[str | None]:
+    """For each use of a variable, the field that is read, or None if it is used in any other way."""
+    uses = re.finditer(rf"{_STRING}|(?<![\w.])({variable})\b(?:{_FIELD})?", text)
+    return [use[2] or use[3] for use in uses if use[1]]
+
+
+class _Leaf(Expression):
+    """One value of a template, as JSON."""
+
+    def __init__(self, text: str, program: Any) -> None:
+        super().__init__(text, program)
+        self._fields = {name: fields for name in self._used if None not in (fields := _reads(text, name))}
+        # The arguments that it cannot do without: those that it reads, and does not first look for.
+        sought = re.findall(r"""has\(\s*args\.(\w+)\s*\)|["']([^"']+)["']\s+in\s+args\b""", text)
+        self._needs = set(filter(None, _reads(text, "args"))).difference(*sought)
+        plain = re.fullmatch(rf"(\w+)(?:{_FIELD})*", text)
+        steps = (step[1] or step[2] for step in re.finditer(_FIELD, text))
+        self._path = FieldPath(text, (plain[1], *steps)) if plain else None
+
+    def value(self, values: Mapping[str, Any]) -> Any:
         # A value that is only passed along stays exact, which a long decimal or a huge integer would not in CEL.
-        if _PATH.fullmatch(self.tree.text) and (found := FieldPath.parse(self.tree.text).get(values)) is not MISSING:
+        if self._path and (found := self._path.get(values)) is not MISSING:
             return found
+        # CEL is given only the fields that it reads: the rest may be large, or hold a number that it cannot take.
+        narrowed = {
+            name: {field: whole[field] for field in fields if field in whole}
+            for name, fields in self._fields.items()
+            if isinstance(whole := values[name], dict)
+        }
         try:
-            return jsontext.map_leaves(self.tree.value(values), _as_json)
+            return _as_json(super().value({**values, **narrowed}))
         except ExpressionError:
             given = values.get("args") or {}
-            if any(given.get(name) is None for name in self.fields_of("args")):
+            if any(given.get(name) is None for name in self._needs):
                 return MISSING
             raise
 
 
 def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        # CEL's own order differs from one process to the next.
+        return {jsontext.as_text(key): _as_json(value[key]) for key in sorted(value, key=str)}
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
     if isinstance(value, datetime):
         return value.isoformat().replace("+00:00", "Z")
     if isinstance(value, bytes | bytearray):

@@ -1,7 +1,7 @@
 """The plugins of one route and tool, in order. Shadow mode and failure modes are applied here, once for all."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from inspect import isawaitable
 from typing import Any, NamedTuple
@@ -193,8 +193,9 @@ class Chain:
         call.last = result
         return result
 
-    async def edit_result(self, call: Call, result: Result) -> Result:
-        for step in self.result_editors:
+    async def edit_result(self, call: Call, result: Result, but: Container[str] = ()) -> Result:
+        """`but` are the plugins that have had their say in another chain."""
+        for step in (step for step in self.result_editors if step.plugin not in but):
             try:
                 edit = step.run(result, call)
                 if (edit := await edit if isawaitable(edit) else edit) is not None and not isinstance(edit, Rewrite):

@@ -53,7 +53,10 @@ class Confirm:
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: Rules, services: Services) -> Result:
-        if call.name is None or call.repeat_of or call.is_lookup or not (reason := why_hold(call, settings)):
+        if call.name is None or call.is_lookup or not (reason := why_hold(call, settings)):
+            return await send(call)
+        # A claim comes before its approval, so a repeat may be of a write that never had one.
+        if call.repeat_of and await services.store.get(approvals.spent_key(call), str):
             return await send(call)
         if settings.mode == "shadow":
             call.report("verdict", "held", plugin="confirm", code="pending_confirm", reason=reason, shadow=True)

@@ -96,6 +96,11 @@ def session_key(session: str) -> str:
     return "approvals:" + jsontext.digest(session)
 
 
+def spent_key(call: Call) -> str:
+    """Shows that a write had its approval, which then covers each repeat that takes it up again."""
+    return f"spent:{call.run}"
+
+
 def exact_key(call: Call) -> str:
     """One tool, exact arguments, one session and one actor. Identical calls of one reply each need their own."""
     said = (call.flaw, as_it_came(call)) if call.flaw else call.arguments
@@ -153,6 +158,8 @@ def _take(rows: Rows, approval: Approval, call: Call, step: str, now: float) -> 
         return False
     approval.holder, approval.user_turn = call.id, call.link.user_turn if call.link else None
     approval.save(rows)
+    if step == "spend" and call.is_write:
+        rows.put(spent_key(call), approval.id, approval.ttl + AFTERLIFE_SECONDS)
     return True
 
 

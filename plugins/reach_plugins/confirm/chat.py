@@ -48,13 +48,19 @@ async def edits_for(turn: Turn, services: Services) -> list[Edit]:
         return []
     step = _answer_in(turn) if asked else None
     approval = await _decide(turn, asked, step, services) if step else None
-    if approval and approval.state == "approved":
+    # A call of an offered tool never goes to the agent, so the model is told to make it again.
+    if approval and approval.state == "approved" and not _is_offered(approval.tool, turn):
         return [Answer(call=(approval.tool, jsontext.loads(approval.arguments)))]
     # With the store down the model goes untold, and a call that it makes again is refused.
     with suppress(StoreError):
         if services.store.up:
             return await _news(turn, session, services)
     return []
+
+
+def _is_offered(name: str, turn: Turn) -> bool:
+    tool = turn.declared(name)
+    return tool is not None and tool.has_door and name not in map(turn.called, turn.tools)
 
 
 async def _decide(turn: Turn, approval_id: str, step: str, services: Services) -> Approval | None:

@@ -92,7 +92,9 @@ class Credentials:
         target = request.target
         if settings.query:
             path, _, query = target.partition("?")
-            pairs = [p for p in query.split("&") if p and unquote_plus(p.partition("=")[0]) not in settings.query]
+            # Some servers would merge `KEY` or `key[0]` with ours.
+            ours = re.compile(rf"(?i)({'|'.join(map(re.escape, settings.query))})(\[|$)")
+            pairs = [p for p in query.split("&") if p and not ours.match(unquote_plus(p.partition("=")[0]))]
             pairs += [
                 f"{quote(name)}={quote(reveal(name, secret), safe='')}" for name, secret in settings.query.items()
             ]

@@ -80,6 +80,10 @@ class Write(msgspec.Struct, omit_defaults=True):
     def state_at(self, now: float) -> State:
         return "unknown" if self.state == "running" and self.lease < now else self.state
 
+    def can_resume(self, now: float) -> bool:
+        """Only while its steps are sure to be remembered."""
+        return self.resumes and now < min(self.expires, self.at + DAY)
+
     @property
     def is_anonymous(self) -> bool:
         return self.ambiguous or self.caller.session is None

@@ -75,13 +75,15 @@ class Claim:
         self.resumes = bool(call.tool and call.tool.uses) and settings.mode == "enforce"
         self._ambiguous = bool(call.link and call.caller.session is None)
         session = call.caller.session or (call.link and call.link.session)
-        nth = call.link.nth if call.link and settings.scope == "call" else 0
+        # A step is the twin of no other, since its run has been judged as a whole.
+        nth = (call.link.id if call.parent else call.link.nth) if call.link and settings.scope == "call" else 0
         # The rows that lead to an earlier write: by key, and by being this session's latest twin.
         self._by_key = self.key and "key:" + jsontext.digest(
             call.route.name, self._actor, whose, self.key.strip().strip('"')
         )
         self._by_twin = session and "twin:" + jsontext.digest(fingerprint, session, nth)
-        self._last = session and last_write_key(session)
+        # Nor does it come between its run and that run's repeat.
+        self._last = None if call.parent else session and last_write_key(session)
         # A tool with no route is claimed where the model asks and again at an MCP server, as one and the same write.
         self._mark = fingerprint if call.tool and call.tool.route else jsontext.digest(call.name, call.arguments)
         self.keys = [key for key in (self._by_key, self._by_twin, self._last, f"twins:{fingerprint}") if key]
@@ -137,24 +139,32 @@ class Claim:
             # From here on it stands for this model call, and so for that call's own retries.
             earlier.link = link
             records.save(rows, earlier, now)
-            for key, value in ((self._by_twin, earlier.id), (self._last, self._mark)):
-                rows.put(key or "", value, earlier.expires - now)
+            self._point_at(rows, earlier, now)
         if state == "running":
             return Decision("wait", earlier, why)
         if (
             state == "unknown"
             and certain
-            and ((self._may_resend and earlier.key) or (self.resumes and earlier.resumes))
+            and ((self._may_resend and earlier.key) or (self.resumes and earlier.can_resume(now)))
         ):
             return self._again(rows, earlier, why, now)
         if state == "unknown":
             return Decision("unknown", earlier, why)
         reply = rows.get(f"reply:{earlier.id}", Reply) if certain else None
+        if certain and self._call.parent:
+            # Settled by an operator, or too large to keep. It is done all the same, and its run must go on.
+            reply = reply or Reply(204, None, [], b"", False)
         return Decision("replay" if reply else "duplicate", earlier, why, reply)
+
+    def _point_at(self, rows: Rows, earlier: Write, now: float) -> None:
+        for key, value in ((self._by_twin, earlier.id), (self._last, self._mark)):
+            if key:
+                rows.put(key, value, earlier.expires - now)
 
     def _again(self, rows: Rows, earlier: Write, why: str, now: float) -> Decision:
         earlier.state, earlier.lease, earlier.doubt, earlier.heard = "running", now + self._settings.lease, None, None
         records.begin(rows, earlier, now)
+        self._point_at(rows, earlier, now)
         return Decision("resend", earlier, why)
 
     def _against_orphans(self, rows: Rows, now: float) -> Decision | None:
@@ -166,7 +176,7 @@ class Claim:
             if self._by_twin and (other.link or not other.is_anonymous):
                 continue
             state = other.state_at(now)
-            if state == "unknown" and self.resumes and other.resumes and self._is_same_caller(other):
+            if state == "unknown" and self.resumes and other.can_resume(now) and self._is_same_caller(other):
                 if self._by_key:
                     rows.put(self._by_key, other.id, other.expires - now)
                 return self._again(rows, other, "an identical run is unfinished", now)
@@ -195,7 +205,8 @@ class Claim:
         )
         write.link, write.ambiguous, write.resumes = self._link, self._ambiguous, self.resumes
         if self._may_resend:
-            write.key = self.key if self.key and self.key.isascii() else f"reach-{call.id}"
+            # A step keeps its key after a refusal, which the service would then only give again.
+            write.key = self.key if self.key and self.key.isascii() and not call.parent else f"reach-{call.id}"
         if call.stage == "proposed":
             # We never learn how a tool inside the agent fared. Once the call is out, it counts as done.
             write.state, write.heard = "done", True

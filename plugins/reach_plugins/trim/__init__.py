@@ -62,9 +62,10 @@ class Trim:
         return None
 
     @hookimpl
-    def applies(self, tool: Tool | None, settings: Shape, hook: str) -> bool:
+    def applies(self, route: api.Route, tool: Tool | None, settings: Shape, hook: str) -> bool:
         # A result that has an editor is read whole, and no longer streams.
-        return hook != "edit_result" or getattr(settings, "for_agent", False) or bool(tool and tool.has_door)
+        may_be_offered = route.kind == "llm" and tool is not None and tool.has_door
+        return hook != "edit_result" or getattr(settings, "for_agent", False) or may_be_offered
 
     @hookimpl
     async def edit_request(self, turn: Turn, settings: Shape | None, services: Services) -> list[Edit]:
@@ -157,10 +158,12 @@ class Trim:
 
     async def _for_model(self, result: Result, turn: Turn, shape: Shape, services: Services) -> bytes:
         """The result of a tool that the sidecar offered is in no later request, so the rest of it is stored."""
-        if result.failed or (shape.mode == "enforce" and Account.of(turn) is None):
+        if shape.mode == "enforce" and Account.of(turn) is None:
             return result.body
+        if result.failed:
+            shape = msgspec.structs.replace(shape, envelope=False)  # It is put in one of the sidecar's own.
         whole = result.body.decode(errors="replace")
-        text = await _run(lambda: trim(whole, shape, failed=False), len(whole))
+        text = await _run(lambda: trim(whole, shape, failed=result.failed), len(whole))
         if text == whole or (
             shape.mode == "enforce" and not await self._store(turn, [(whole, shape.keep_for)], services)
         ):

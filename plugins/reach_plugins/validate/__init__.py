@@ -86,7 +86,7 @@ def _unfenced(text: str | None) -> Any:
 
 
 def _no_such_tool(call: Call) -> str:
-    tools: Mapping[str, object] = call.turn.tools if call.turn else {}
+    tools: Mapping[str, object] = {**call.turn.tools, **call.turn.offered} if call.turn else {}
     names = get_close_matches(
         (call.name or "")[:100], [name for name in tools if call.turn and name not in call.turn.dropped], 20, 0
     )

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from reach_plugins.workflow.plan import Plan
+from reach_plugins.workflow.progress import Progress
 from reach_sidecar.api import (
     MISSING,
     Call,
@@ -17,10 +18,10 @@ from reach_sidecar.api import (
     StoreError,
     Tool,
     hookimpl,
-    jsontext,
 )
 
-KEPT_SECONDS = 86400.0
+_NO_STORE = "the sidecar's store is unavailable"
+STORE_DOWN = Refusal("unavailable", f"It was not run: {_NO_STORE}.", _NO_STORE, retry_after=1)
 
 
 class Workflow:
@@ -37,9 +38,10 @@ class Workflow:
 
     @hookimpl
     def check(self, tool: Tool, settings: Plan) -> str | None:
-        return next(
-            filter(None, (step.args.unknown_argument(tool.parameters) for step in settings.steps.values())), None
-        )
+        for name, step in settings.steps.items():
+            if fault := step.args.unknown_argument(tool.parameters):
+                return f"steps.{name}: {fault}"
+        return None
 
     @hookimpl
     async def serve(self, call: Call, settings: Plan, services: Services) -> Result:
@@ -48,12 +50,20 @@ class Workflow:
 
 class Run:
     def __init__(self, call: Call, plan: Plan, services: Services) -> None:
-        self._call, self._plan, self._services = call, plan, services
+        assert call.errand
+        self._call, self._errand, self._plan = call, call.errand, plan
+        self._progress = Progress(call.run, plan, services.store)
+        tools = {name: services.engine.tool(step.tool) for name, step in plan.steps.items()}
+        self._writes = {name for name, tool in tools.items() if not tool or tool.effect != "read"}
         self._data: dict[str, Any] = {}
         self._failures: dict[str, Refusal] = {}
 
     async def result(self) -> Result:
         """After a failure no step begins, but those under way run to their end, so that the report is true."""
+        try:
+            self._data = await self._progress.standing() if self._call.repeat_of else {}
+        except StoreError:
+            return Result.refusing(STORE_DOWN)
         order = TopologicalSorter(self._plan.needs)
         order.prepare()
         running: dict[asyncio.Task[None], str] = {}
@@ -69,35 +79,38 @@ class Run:
         return self._failure(data) if self._failures else Result.of(data)
 
     async def _step(self, name: str) -> None:
-        call, step, store = self._call, self._plan.steps[name], self._services.store
-        assert call.errand
-        tool, key = self._services.engine.tool(step.tool), "step:" + jsontext.digest(call.run, name, step.tool)
-        writes = tool is None or tool.effect != "read"
+        if name in self._data:
+            return
         try:
-            # A finished write stands, even if the reads before it would now give it other arguments.
-            if writes and call.repeat_of and (earlier := await store.get(key, bytes)) is not None:
-                self._data[name] = jsontext.loads(earlier)
-                return
-            needed = {other: self._data[other] for other in self._plan.needs[name]}
-            arguments = step.args.value({"args": call.arguments, "steps": needed})
-        except (ExpressionError, StoreError) as error:
-            cause = str(error) if isinstance(error, ExpressionError) else "the sidecar's store is unavailable"
-            code = "tool_failed" if isinstance(error, ExpressionError) else "unavailable"
-            self._failures[name] = Refusal(code, f"It was not run: {cause}.", cause)
-            return
+            result = await self._carry_out(name)
+        except ExpressionError as error:
+            result = Result.refusing(Refusal("tool_failed", f"It was not run: {error}.", str(error)))
+        except StoreError:
+            result = Result.refusing(STORE_DOWN)
+        if result.refusal:
+            self._failures[name] = result.refusal
+        elif result.unfinished:
+            self._failures[name] = Refusal("timeout", "It is still running.", "unfinished", result.value())
+        else:
+            self._errand.progress(f"{name} is done ({len(self._data)} of {len(self._plan.steps)})")
+
+    async def _carry_out(self, name: str) -> Result:
+        call, step = self._call, self._plan.steps[name]
+        needed = {other: self._data[other] for other in self._plan.needs[name]}
+        arguments = step.args.value({"args": call.arguments, "steps": needed})
+        if writes := name in self._writes:
+            await self._progress.begin(name, self._data)
         nth = list(self._plan.steps).index(name)
-        result = await call.errand.step(call, step.tool, {} if arguments is MISSING else arguments, name, nth)
-        if result.refusal or result.unfinished:
-            self._failures[name] = result.refusal or Refusal(
-                "timeout", "It is still running.", "unfinished", result.value()
-            )
-            return
-        self._data[name] = result.value()
-        call.errand.progress(f"{name} is done ({len(self._data)} of {len(self._plan.steps)})")
-        if writes:
-            data = jsontext.dumps(self._data[name])
-            with suppress(StoreError):
-                await store.update(lambda rows: rows.put(key, data, KEPT_SECONDS))
+        result = await self._errand.step(call, step.tool, {} if arguments is MISSING else arguments, name, nth)
+        if done := not (result.refusal or result.unfinished):
+            self._data[name] = result.value()
+        # The step's own record still keeps it from being sent twice.
+        with suppress(StoreError):
+            if writes and done:
+                await self._progress.finish(name, self._data[name])
+            elif writes:
+                await self._progress.withdraw(name, result)
+        return result
 
     def _failure(self, done: dict[str, Any]) -> Result:
         # A write in doubt is what the caller must hear of first, and a hold matters only if nothing else is wrong.
@@ -114,8 +127,8 @@ class Run:
         )
         if done and self._call.is_write:
             message += " The same call made again goes on from here, and repeats no finished write."
-        whole = msgspec.structs.replace(
-            refusal, message=message, reason=f"step {name}: {refusal.reason or refusal.code}"
-        )
-        whole = msgspec.structs.replace(whole, data=data | (refusal.data if refusal.code == "pending_confirm" else {}))
-        return Result.refusing(whole, delivery="answered")
+        if refusal.code == "pending_confirm" and isinstance(refusal.data, dict):
+            data = refusal.data | data  # It names the approval.
+        reason = f"step {name}: {refusal.reason or refusal.code}"
+        whole = msgspec.structs.replace(refusal, message=message, reason=reason, data=data)
+        return Result.refusing(whole, delivery="unknown" if refusal.code == "outcome_unknown" else "answered")

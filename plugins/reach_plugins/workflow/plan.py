@@ -26,19 +26,27 @@ class Plan(api.Settings, frozen=True, kw_only=True, dict=True):
             raise ValueError("give at least one step, as in {first: {tool: get_order, args: {id: args.id}}}")
         for name, needs in self.needs.items():
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-                raise ValueError(
-                    f"name the step {name!r} with letters, digits and underscores, so that CEL can read it"
-                )
+                raise ValueError(f"steps.{name}: name it with letters, digits and underscores, so that CEL can read it")
             if unknown := sorted(needs - self.steps.keys()):
-                raise ValueError(
-                    f"step {name} needs {unknown[0]}, which is no step; use one of: {', '.join(self.steps)}"
-                )
+                known = ", ".join(self.steps)
+                raise ValueError(f"steps.{name}: it needs {unknown[0]}, which is no step; use one of: {known}")
         try:
             TopologicalSorter(self.needs).prepare()
         except CycleError as error:
-            raise ValueError(f"steps wait for each other in a cycle: {' -> '.join(error.args[1])}") from None
+            cycle = error.args[1]
+            raise ValueError(
+                f"steps.{cycle[0]}: it waits for itself, as in {' -> '.join(cycle)}; break the cycle"
+            ) from None
 
     @cached_property
     def needs(self) -> dict[str, set[str]]:
         """A step waits for those that it names in `after`, and for those whose data it reads."""
         return {name: {*step.after, *step.args.fields_of("steps")} for name, step in self.steps.items()}
+
+    @cached_property
+    def behind(self) -> dict[str, set[str]]:
+        """All the steps that have ended by the time each begins."""
+        found: dict[str, set[str]] = {}
+        for name in TopologicalSorter(self.needs).static_order():
+            found[name] = self.needs[name].union(*(found[other] for other in self.needs[name]))
+        return found

@@ -9,15 +9,17 @@ from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
-from reach_sidecar import jsontext
+from reach_sidecar import jsontext, limits
 from reach_sidecar.calls import Call
 from reach_sidecar.declared import Route, Tool
+from reach_sidecar.events import Caller
 from reach_sidecar.gateway.answering import answer, refuse
 from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.execution import refusal_for
 from reach_sidecar.gateway.own_calls import OwnCall, explained
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import KEY_HEADER, USED_HEADER, Headers, Result
+from reach_sidecar.policy.compiled import RouteEntry
 from reach_sidecar.policy.typed import suggest
 from reach_sidecar.protocols import encodings, mcp, sse
 from reach_sidecar.protocols.values import Json, mapping
@@ -57,11 +59,23 @@ def _no_such_tool(visit: Visit, name: str) -> Refusal:
     return Refusal("unmatched", message, "no such tool has a door")
 
 
+def _caller_on(route: RouteEntry, visit: Visit, body: Json) -> Awaitable[Caller]:
+    """A route's `identity:` holds at the door too."""
+    return replace(visit, route=route).caller(lambda: body)
+
+
+def _who(caller: Caller) -> Caller:
+    return Caller(caller.session, caller.actor, roles=caller.roles)
+
+
 async def _call_of(visit: Visit, name: str, arguments: Any, body: Json) -> OwnCall | None:
     if name not in visit.policy.doors or not (home := visit.policy.home_of(name)):
         return None
-    visit.route = home.route  # Its `identity:` holds at the door too.
-    own = OwnCall(visit.parts, visit.policy, home, name, arguments, await visit.caller(lambda: body))
+    caller = await _caller_on(home.route, visit, body)
+    own = OwnCall(visit.parts, visit.policy, home, name, arguments, caller)
+    behind = [route for route in visit.policy.routes_behind(name) if route.identity not in (None, home.route.identity)]
+    found = {route.route.name: await _caller_on(route, visit, body) for route in behind}
+    own.known_as = {route: _who(there) for route, there in found.items() if _who(there) != _who(caller)}
     if key := visit.request.headers.get(KEY_HEADER):
         own.headers[KEY_HEADER] = key
     return own
@@ -93,7 +107,7 @@ async def _reply(visit: Visit, call: Call, result: Result) -> None:
 
 async def _streamed(visit: Visit, own: OwnCall, event: Callable[[str], bytes], last: Callable[[Result], bytes]) -> None:
     """Answer with events: progress as it comes, and then the result."""
-    exchange, news = visit.exchange, asyncio.Queue[bytes](16)
+    exchange, news = visit.exchange, asyncio.Queue[bytes](limits.STEPS)
 
     def progress(message: str) -> None:
         with suppress(asyncio.QueueFull):
@@ -102,10 +116,11 @@ async def _streamed(visit: Visit, own: OwnCall, event: Callable[[str], bytes], l
     async def relay() -> None:
         with suppress(ConnectionError):
             while True:
-                try:
-                    await exchange.write(await asyncio.wait_for(news.get(), HEARTBEAT_SECONDS))
-                except TimeoutError:
-                    await exchange.write(sse.HEARTBEAT)
+                message = sse.HEARTBEAT
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
+                        message = await news.get()
+                await exchange.write(message)
 
     def deliver(result: Result) -> Awaitable[None]:
         relaying.cancel()
@@ -141,9 +156,9 @@ async def _listed(visit: Visit, message: Json) -> list[Tool]:
         tools = [entry.tool for entry in policy.doors.values() if entry.tool.route == name]
         if not tools:
             continue
-        visit.route, chain = route, route.places[None].chain(visit.parts.services)
+        chain = route.places[None].chain(visit.parts.services)
         specs = {tool.name: ToolSpec.of(tool) for tool in tools}
-        turn = Turn(_LISTING, (), specs, caller=await visit.caller(lambda: message), observe=chain.observe)
+        turn = Turn(_LISTING, (), specs, caller=await _caller_on(route, visit, message), observe=chain.observe)
         turn.lookup = lambda name: home.view if (home := policy.home_of(name)) else (None, {})
         edits = [edit for _, edit in await chain.edit_request(turn) if isinstance(edit, DropTools)]
         found += [tool for tool in tools if not any(tool.name in edit.names for edit in edits)]

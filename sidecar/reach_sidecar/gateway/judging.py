@@ -74,7 +74,9 @@ class Judge:
         call = new_call(visit.parts, place, name, turn.caller)
         call.stage, call.text, call.turn = "proposed", proposal.arguments, turn
         # With no list at all, the agent describes its tools in some other way.
-        call.offered = spec is not None or self._unlisted or bool(proposal.namespace) or not turn.tools
+        call.offered = (
+            spec is not None or self._unlisted or bool(proposal.namespace) or not (turn.tools or turn.offered)
+        )
         call.served = offer is not None
         call.schema = spec and spec.parameters
         call.link = Link(call.id, proposal.id, state.session, state.user_turn, turn.id, since=state.since)

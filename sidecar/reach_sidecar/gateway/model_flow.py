@@ -52,6 +52,7 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     )
     draft = await editor.apply(edits, told)
     turn.dropped = editor.dropped
+    turn.offered = {name: offer.tool for name, offer in editor.offered.items() if name in visit.policy.doors}
     return await Asking(visit, dialect, request, turn, history, state, editor).run(draft, own)
 
 

@@ -6,11 +6,13 @@ from dataclasses import replace
 from inspect import isawaitable
 from typing import Any
 
+import msgspec
+
 from reach_sidecar import jsontext
 from reach_sidecar.calls import Call, Link
 from reach_sidecar.endpoints import Endpoint
 from reach_sidecar.events import Caller
-from reach_sidecar.gateway import http_flow
+from reach_sidecar.gateway import http_flow, own_requests
 from reach_sidecar.gateway.context import Machinery
 from reach_sidecar.gateway.execution import Execution, decompressed, new_call, refusal_for
 from reach_sidecar.gateway.mcp_reading import ResponseReader
@@ -44,6 +46,8 @@ class OwnCall(Timed):
         self.headers = Headers()
         self.like: Request | None = None
         self.progress: Callable[[str], None] = lambda message: None
+        # Who the caller is on those routes of its steps whose `identity:` makes it someone else.
+        self.known_as: Mapping[str, Caller] = {}
 
     def _sender(self) -> Sender:
         reader = ResponseReader(self.call.id, None) if self._place.route.route.kind == "mcp" else None
@@ -74,6 +78,8 @@ class OwnCall(Timed):
         defaults = {name: part["default"] for name, part in listed.items() if "default" in mapping(part)}
         arguments = defaults | call.arguments
         call.whole, upstream = {"body": arguments}, route.spec.upstream
+        if self.known_as and self._entry.tool.uses:
+            call.whole["callers"] = self.known_as
         if route.route.kind == "mcp":
             return self._mcp_request(arguments)
         headers = self.headers.copy()
@@ -84,7 +90,8 @@ class OwnCall(Timed):
         blank = Request("POST", upstream.base, upstream.path, headers, jsontext.dumps(arguments, sort=True))
         if not spec.http:
             return blank
-        request = http_tools.build(spec.http, blank, http_tools.placed(spec.http, spec.link, arguments))
+        places = http_tools.placed(spec.http, spec.link, arguments)
+        request = own_requests.build(self._policy, route, spec.http, blank, places)
         if http_flow.tools_of(route, request) != {self._entry}:
             raise Unreadable("with these arguments the request would not be one of this tool")
         return request
@@ -97,25 +104,18 @@ class OwnCall(Timed):
         return mcp.with_arguments(blank, message, arguments, self._parts.mcp_schemas.get((route.route.upstream, name)))
 
     async def attempt(self, call: Call, request: Request) -> Result:
-        serve, given = self._place.chain(self._parts.services).server, call.arguments
+        serve = self._place.chain(self._parts.services).server
         assert serve
-        call.arguments = call.whole["body"]
-        try:
-            result = serve(call)
-            result = await result if isawaitable(result) else result
-        finally:
-            call.arguments = given
-        if not isinstance(result, Result):
+        # A copy, since a write goes on after its timeout, when the chain has taken the credentials off the call.
+        result = serve(msgspec.structs.replace(call, arguments=call.whole["body"], request=request))
+        if not isinstance(result := await result if isawaitable(result) else result, Result):
             raise TypeError("serve must return a Result for a tool that its plugin declares")
         return result
 
     async def forward(self, call: Call, endpoint: Endpoint, places: Mapping[str, Any]) -> Result:
         assert call.request
         try:
-            request = http_tools.build(endpoint, call.request, places)
-            others = http_flow.tools_of(self._place.route, request)
-            if any(other.spec.http and other.spec.http.pattern != endpoint.pattern for other in others):
-                raise Unreadable("with these arguments the request would be one of another tool")
+            request = own_requests.build(self._policy, self._place.route, endpoint, call.request, places)
         except Unreadable as error:
             reason = "no request can be made of the arguments"
             return Result.refusing(Refusal("invalid_arguments", f"Not sent, because {error}.", reason))
@@ -124,12 +124,16 @@ class OwnCall(Timed):
     async def step(self, call: Call, name: str, arguments: Any, label: str, nth: int = 0) -> Result:
         if name not in self._entry.tool.uses or not (place := self._policy.home_of(name)):
             raise ValueError(f"{call.name} was not declared to use {name}")
-        own = OwnCall(self._parts, self._policy, place, name, arguments, call.caller)
-        own.call.parent, own.progress = call.id, self.progress
+        caller = call.caller
+        if there := self.known_as.get(place.route.route.name):
+            session = there.session or caller.session
+            caller = msgspec.structs.replace(caller, session=session, actor=there.actor, roles=there.roles)
+        own = OwnCall(self._parts, self._policy, place, name, arguments, caller)
+        own.call.parent, own.progress, own.known_as = call.id, self.progress, self.known_as
         if own.call.is_write:
             # A step stands as a model's call would: repeated when the run is, and apart from every other step.
             own.headers[KEY_HEADER] = key = "reach-" + jsontext.digest(call.run, label)
-            own.call.link = Link(key, key, call.caller.session or call.run, key, key, nth, prompt=key)
+            own.call.link = Link(key, key, caller.session or call.run, key, key, nth, prompt=key)
         return explained(own.call, await own.result())
 
 

@@ -2,9 +2,12 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import msgspec
 
+from reach_sidecar.calls import Call
+from reach_sidecar.chain import Chain
 from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.execution import Execution
 from reach_sidecar.gateway.judging import Judged
@@ -53,7 +56,19 @@ async def _serve(visit: Visit, item: Judged) -> Told:
         call = own.call
         call.served, call.turn, call.link, call.linking = True, proposed.turn, proposed.link, "model call"
         proposed.receipt.settle(True)
-        result = explained(call, await own.result())
+        chains = (place.chain(visit.parts.services) for place in (home, item.place))
+        result = explained(call, await _for_model(call, await own.result(), *chains))
     if result.refusal:
         return policy.wording.for_model(result.refusal, call.id), True
     return result.body.decode(errors="replace") or f"Done (HTTP {result.status}).", result.failed
+
+
+async def _for_model(call: Call, result: Result, at_home: Chain, at_model: Chain) -> Result:
+    """The model's route has a say in what the model reads, as it has for the results of the agent's own tools."""
+    if not (refusal := result.refusal):
+        return await at_model.edit_result(call, result, but=[step.plugin for step in at_home.result_editors])
+    if refusal.data is None or result.plugin or refusal.code == "pending_confirm":
+        return result
+    # The tool's own account of its failure, such as a workflow's, which holds what its steps returned.
+    data = await at_model.edit_result(call, replace(Result.of(refusal.data), failed=True))
+    return data if data.refusal else replace(result, refusal=msgspec.structs.replace(refusal, data=data.value()))

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from reach_sidecar.catalogue import Catalogue, Plugin
 from reach_sidecar.chain import Binding, Chain
 from reach_sidecar.declared import Route, Tool
+from reach_sidecar.endpoints import Endpoint
 from reach_sidecar.policy.layers import Layer
 from reach_sidecar.policy.source import Fault
 from reach_sidecar.policy.spec import IdentitySpec, OutcomeSpec, RouteSpec, ToolSpec
@@ -31,6 +32,8 @@ class ToolEntry:
     tool: Tool
     spec: ToolSpec
     layer: Layer
+    # The method and path of its requests, whether its `http:` or its plugin's settings give them.
+    endpoints: tuple[Endpoint, ...] = ()
 
 
 class Names:
@@ -104,6 +107,15 @@ class RouteEntry:
     denies: Literal["none", "writes", "all"] = "none"
 
     @cached_property
+    def sends(self) -> dict[str, list[Endpoint]]:
+        """The paths of its own tools, by method."""
+        found: dict[str, list[Endpoint]] = {}
+        for entry in self.places:
+            for endpoint in entry.endpoints if entry and entry.tool.route == self.route.name else ():
+                found.setdefault(endpoint.method, []).append(endpoint)
+        return found
+
+    @cached_property
     def describes(self) -> set[Tool]:
         """The tools whose description the policy replaces here."""
         enforced = [place.tool for place in self.places.values() if place.tool and not place.shadow]
@@ -148,6 +160,11 @@ class Policy:
         """Where a call of this tool is carried out, unless that is inside the agent."""
         entry = self.names.get(name)
         return self.routes[entry.tool.route].places[entry] if entry and entry.tool.route else None
+
+    def routes_behind(self, name: str) -> set[RouteEntry]:
+        """The routes of the tools that this one uses, and of those that they use."""
+        homes = {used: home for used in self.tools[name].tool.uses if (home := self.home_of(used))}
+        return {route for used, home in homes.items() for route in (home.route, *self.routes_behind(used))}
 
     def route_for(
         self, origin: Origin, readings: list[Segments], named: RouteEntry | None

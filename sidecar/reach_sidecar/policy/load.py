@@ -135,7 +135,8 @@ class _Compiler:
         if not isinstance(spec.parameters, dict | bool | None):
             self._fault(given["parameters"], "parameters must be a JSON Schema, as in {type: object, properties: {}}")
             spec = msgspec.structs.replace(spec, parameters=None)
-        self._tools[name] = ToolEntry(tools.declared(name, spec, server), spec, layer)
+        endpoints = (spec.http,) if spec.http else server.endpoints if server else ()
+        self._tools[name] = ToolEntry(tools.declared(name, spec, server), spec, layer, endpoints)
 
     def _no_upstream(self, route: Route, node: Node) -> RouteEntry:
         spec = RouteSpec(name=route.name, upstream=_NOWHERE)
@@ -208,7 +209,7 @@ class _Compiler:
             plugin, mention = binding.plugin, layer.mentions.get(binding.plugin.name)
             arguments = {"route": route, "tool": tool, "tools": self._declared, "settings": binding.settings}
             if (mention or tool) and (fault := plugin.ask("check", named=mention is not None, **arguments)):
-                self._fault(mention.node if mention else layer.node, f"{plugin.name}: {fault}")
+                self._fault(mention.node.about(fault) if mention else layer.node, f"{plugin.name}: {fault}")
 
 
 _NOWHERE = Upstream.parse("http://nowhere.invalid")

@@ -45,6 +45,18 @@ class Node:
     size: int = 1
     depth: int = 0
 
+    def about(self, message: str) -> "Node":
+        """The node that a message begins by naming, as in `steps.first: ...`, or else this one."""
+        node, named = self, re.match(r"([^\s.]+(?:\.[^\s.]+)+): ", message)
+        for key in named[1].split(".") if named else ():
+            node = node.value.get(key, node) if isinstance(node.value, dict) else node
+        return node
+
+    def find(self, text: str) -> "Node | None":
+        """The first scalar within it that is written so."""
+        inner = self.value.values() if isinstance(self.value, dict) else self.value if self.text is None else ()
+        return self if self.text == text else next(filter(None, (node.find(text) for node in inner or ())), None)
+
     def plain(self) -> Any:
         if isinstance(self.value, dict):
             return {key: node.plain() for key, node in self.value.items()}

@@ -4,9 +4,12 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
+import msgspec
+
 from reach_sidecar import limits
 from reach_sidecar.catalogue import Catalogue
 from reach_sidecar.declared import Route, Served, Tool
+from reach_sidecar.endpoints import Endpoint
 from reach_sidecar.policy.compiled import ToolEntry, is_glob
 from reach_sidecar.policy.layers import Layer, bind
 from reach_sidecar.policy.source import Node
@@ -20,8 +23,8 @@ _ANY_OBJECT = {"type": "object", "properties": {}}
 
 class Server(NamedTuple):
     plugin: str
-    node: Node
     served: Served
+    endpoints: tuple[Endpoint, ...] = ()
 
 
 def server_of(layer: Layer, catalogue: Catalogue, converter: Converter) -> Server | None:
@@ -33,8 +36,9 @@ def server_of(layer: Layer, catalogue: Catalogue, converter: Converter) -> Serve
         converter.fault(layer.node, f"a tool is carried out in one way; keep one of {' and '.join(names)}")
     plugin = catalogue[names[0]]
     if binding := bind(plugin, [layer], Route(""), None, converter):
-        return Server(plugin.name, layer.mentions[plugin.name].node, plugin.ask("declare", settings=binding.settings))
-    return Server(plugin.name, layer.node, Served(over=("llm", "http") if "route" in layer.node.value else ()))
+        endpoints = tuple(each for each in msgspec.structs.astuple(binding.settings) if isinstance(each, Endpoint))
+        return Server(plugin.name, plugin.ask("declare", settings=binding.settings), endpoints)
+    return Server(plugin.name, Served(over=("llm", "http") if "route" in layer.node.value else ()))
 
 
 def check_keys(name: str, node: Node, route: Route | None, server: Server | None, converter: Converter) -> None:
@@ -45,6 +49,8 @@ def check_keys(name: str, node: Node, route: Route | None, server: Server | None
             fault(given[key], f"{name} is carried out by {server.plugin}, which takes no {key}; remove it")
         if over and ("route" not in given or (route and route.kind not in over)):
             fault(node, f"{server.plugin} sends over a route of kind {' or '.join(over)}; name one with route:")
+        if "parameters" in given and isinstance(given["parameters"].value, bool):
+            fault(given["parameters"], "a caller is shown these parameters; give a schema, as in {type: object}")
         if is_glob(name):
             fault(node, f"{server.plugin} carries out one tool; give {name} an exact name")
     elif "route" not in given:
@@ -79,25 +85,35 @@ def local_route(plugin: str) -> str:
     return f"_{plugin}"
 
 
+def _unusable(entry: ToolEntry | None, name: str, callable_: list[str]) -> str | None:
+    if entry is None or is_glob(name):
+        return f"is not declared; {suggest(name, callable_)}"
+    if not entry.tool.route:
+        return "runs inside the agent; give it a route"
+    # Only a declared write is made once, and an MCP tool that does not say may well be one.
+    return None if entry.tool.effect else "may write; give it effect: read or effect: write"
+
+
 def resolve_uses(tools: dict[str, ToolEntry], converter: Converter) -> None:
     """Check the tools that use others, and make a write of each that uses one."""
     users = {name: entry for name, entry in tools.items() if entry.tool.uses}
     callable_ = [name for name, entry in tools.items() if entry.tool.route and not is_glob(name)]
 
-    def fault(entry: ToolEntry, message: str) -> None:
-        converter.fault(entry.layer.mentions[str(entry.tool.server)].node, message)
+    def fault(entry: ToolEntry, message: str, used: str | None = None) -> None:
+        node = entry.layer.mentions[str(entry.tool.server)].node
+        converter.fault((used and node.find(used)) or node, message)
 
     for name, entry in users.items():
-        for used in sorted(set(entry.tool.uses).difference(callable_)):
-            why = "runs inside the agent; give it a route" if used in tools else "is not declared"
-            fault(
-                entry, f"{name} uses {used}, which {why}" + ("" if used in tools else f"; {suggest(used, callable_)}")
-            )
+        for used in entry.tool.uses:
+            if why := _unusable(tools.get(used), used, callable_):
+                fault(entry, f"{name} uses {used}, which {why}", used)
     try:
         order = list(TopologicalSorter({name: entry.tool.uses for name, entry in users.items()}).static_order())
     except CycleError as error:
         cycle = error.args[1][::-1]
-        return fault(users[cycle[0]], f"a tool cannot use itself, as in {' -> '.join(cycle)}; break the cycle")
+        return fault(
+            users[cycle[0]], f"a tool cannot use itself, as in {' -> '.join(cycle)}; break the cycle", cycle[1]
+        )
     # How many calls one call can lead to.
     sizes: dict[str, int] = {}
     for entry in (users[name] for name in order if name in users):
@@ -105,9 +121,8 @@ def resolve_uses(tools: dict[str, ToolEntry], converter: Converter) -> None:
         sizes[name] = sum(1 + sizes.get(used, 0) for used in uses)
         if sizes[name] > limits.STEPS:
             fault(entry, f"{name} has more than {limits.STEPS} steps, those of its steps included; split it")
-        # An MCP tool that does not say what it does may well write.
-        if writes := [used for used in uses if used in tools and tools[used].tool.effect != "read"]:
+        if writes := [used for used in uses if used in tools and tools[used].tool.effect == "write"]:
             if entry.spec.effect == "read":
-                fault(entry, f"{name} cannot be a read, since {writes[0]} is not; remove effect: read")
+                fault(entry, f"{name} cannot be a read, since {writes[0]} is not; remove effect: read", writes[0])
             entry.tool = replace(entry.tool, effect="write")
     return None

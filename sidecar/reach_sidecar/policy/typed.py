@@ -144,4 +144,4 @@ class Converter:
         try:
             return section(**values)
         except ValueError as error:
-            return self.fault(node, f"{name}: {error}")
+            return self.fault(node.about(str(error)), f"{name}: {error}")

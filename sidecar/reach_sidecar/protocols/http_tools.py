@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
+from urllib.parse import unquote
 
 from reach_sidecar import jsontext
 from reach_sidecar.endpoints import Endpoint
@@ -12,9 +13,12 @@ from reach_sidecar.fields import MISSING, FieldPath
 from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.messages import Headers, Request
 from reach_sidecar.protocols import encodings, forms
-from reach_sidecar.protocols.urls import climbs
+from reach_sidecar.protocols.urls import climbs, is_one_segment
+from reach_sidecar.protocols.values import mapping
 
 _OVERRIDES = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
+# As a field of a query or a body. PHP reads a dot or a space in a name as an underscore.
+_OVERRIDING_FIELD = re.compile(r"(?i)([_. ]method|\$httpmethod)(\[|$)")
 _OTHER_KIND = "its body is neither JSON nor a form"
 _NOT_TEXT = "its body is not text in the charset that it names"
 _BODILESS = ("GET", "HEAD", "DELETE")
@@ -194,23 +198,43 @@ def build(endpoint: Endpoint, onto: Request, places: Mapping[str, Any]) -> Reque
     Raises `Unreadable` rather than let a server take a value for anything but a value.
     """
     base, _, fixed = onto.target.partition("?")
-    path = endpoint.fill(places.get("path") or {})
-    if climbs(path):
-        raise Unreadable("a value in its path holds a step such as ../, which a server might follow")
-    given = {name: value for name, value in (places.get("headers") or {}).items() if value is not None}
-    headers = Headers({name: jsontext.as_text(value) for name, value in given.items()})
+    path, headers = _path(endpoint, _texts(places.get("path"))), Headers(_texts(places.get("headers")))
     if odd := [name for name, value in headers.items() if not value.isprintable()]:
         raise Unreadable(f"the value for the header {odd[0]} holds a line break or another control character")
     headers.update(onto.headers)
-    taken, body = forms.read_form(fixed), b""
-    asked = {key: value for key, value in (places.get("query") or {}).items() if key.partition("[")[0] not in taken}
-    query = "&".join(filter(None, [forms.write_form(asked), fixed]))
+    taken, body = {name.lower() for name in forms.read_form(fixed)}, b""
+    asked = {k: value for k, value in mapping(places.get("query")).items() if k.partition("[")[0].lower() not in taken}
+    query = "&".join(filter(None, [_form(asked), fixed]))
     if "body" in places:
         kind = headers.setdefault("Content-Type", "application/json")
         is_form = "urlencoded" in kind and isinstance(places["body"], dict)
-        body = forms.write_form(places["body"]).encode() if is_form else jsontext.dumps(places["body"])
+        body = _form(places["body"]).encode() if is_form else jsontext.dumps(places["body"])
     target = base.rstrip("/") + path + (f"?{query}" if query else "")
     request = replace(onto, method=endpoint.method, target=target, headers=headers, body=body)
-    if set(methods_of(request)) - {endpoint.method, "GET" if endpoint.method == "HEAD" else ""}:
+    methods = set(methods_of(request)) - {endpoint.method, "GET" if endpoint.method == "HEAD" else ""}
+    fields = [*asked.items(), *mapping(places.get("body")).items()]
+    if methods or any(_OVERRIDING_FIELD.match(str(name)) and value is not None for name, value in fields):
         raise Unreadable("an argument would override its method")
     return request
+
+
+def _texts(values: Any) -> dict[str, str]:
+    return {name: jsontext.as_text(value) for name, value in mapping(values).items() if value is not None}
+
+
+def _path(endpoint: Endpoint, values: dict[str, str]) -> str:
+    path = endpoint.fill(values)
+    if climbs(path):
+        raise Unreadable("a value in its path holds a step such as ../, which a server might follow")
+    read = endpoint.match(tuple(unquote(part) for part in path.split("/") if part)) or {}
+    for name in endpoint.names:
+        if read.get(name) != values[name] or (f"{{{name}}}" in endpoint.template and not is_one_segment(values[name])):
+            raise Unreadable(f"a server might take {name} for more or less than its one part of the path")
+    return path
+
+
+def _form(values: dict[str, Any]) -> str:
+    try:
+        return forms.write_form(values)
+    except UnicodeEncodeError:
+        raise Unreadable("a value holds half of a character, which no query or form can carry") from None

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from functools import lru_cache
 from typing import NamedTuple, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 Segments = tuple[str, ...]
 _PLAIN = re.compile(r"(?:/[\w~,:@=+$-][\w~,:@=+$.-]*+)*+", re.ASCII)
@@ -64,6 +64,12 @@ def readings(path: str) -> list[Segments]:
 def climbs(path: str) -> bool:
     """Whether some server would find a step up in this path."""
     return any(".." in segments for segments in readings(path))
+
+
+def is_one_segment(text: str) -> bool:
+    """To every server, once it is escaped. WSGI and ASGI servers undo the escape of a slash before they route."""
+    escaped = quote(text, safe="", errors="replace")
+    return all(len(segments) == 1 for path in (f"/{escaped}", f"/x{escaped}x") for segments in readings(path))
 
 
 def _without_dots(parts: list[str]) -> Segments:
