@@ -57,7 +57,7 @@ class Rest:
 
     @hookimpl
     def check(self, tool: Tool, settings: Mapping) -> str | None:
-        return Template([*settings.places.values(), *filter(None, [settings.data])]).unknown_argument(tool.parameters)
+        return Template([*settings.places.values(), *filter(None, [settings.data])]).fault(tool.parameters)
 
     @hookimpl
     async def serve(self, call: Call, settings: Mapping) -> Result:

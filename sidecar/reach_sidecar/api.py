@@ -2,7 +2,7 @@
 
 from reach_sidecar import jsontext, limits, webhooks
 from reach_sidecar.calls import Call, Hold, Link, Mend, Receipt, Refuse, Rewrite, Send, Verdict
-from reach_sidecar.cel import Expression, ExpressionError, Template
+from reach_sidecar.cel import Expression, ExpressionError
 from reach_sidecar.clock import Clock
 from reach_sidecar.declared import Route, Served, Tool
 from reach_sidecar.endpoints import Endpoint
@@ -17,6 +17,7 @@ from reach_sidecar.secrets import Secret, SecretError
 from reach_sidecar.services import AdminError, Services
 from reach_sidecar.settings import Duration, Parsed, Rate, Section, Settings
 from reach_sidecar.store import Rows, Store, StoreError
+from reach_sidecar.templates import Template
 from reach_sidecar.turns import (
     NOTE,
     Answer,

@@ -79,6 +79,8 @@ class Result:
     in_doubt: bool = False
     # True if a tool that uses others has more to do. The same call made again goes on from here.
     unfinished: bool = False
+    # True if it has failed in a way that going on would not mend.
+    final: bool = False
     # A write that outlasted its timeout stays open; this is how it ends.
     later: "asyncio.Future[Result] | None" = None
 

@@ -48,7 +48,7 @@ def test_a_failure_after_a_served_call_reaches_the_agent_as_the_failure_it_is(re
 def test_the_model_is_told_of_its_last_lookup(reach, running):
     model = running(ScriptedModel(lambda seen: Say("Found.") if "last lookup" in seen.last.text else READ))
     assert "Found." in start(reach, model, trim=True)[1](after_a_result(LONG)).text
-    assert len(model.requests) == 8
+    assert len(model.requests) == 7
 
 
 def test_a_glob_in_the_policy_does_not_govern_a_served_tool(reach, running):

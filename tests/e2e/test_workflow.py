@@ -514,3 +514,37 @@ def test_a_nested_run_is_taken_up_too(crashed, caller):
     assert code(run.repeat()) == "pending_confirm"
     doors.decide(run.id)
     assert (code(run.repeat()), writes(doors, run.id)) == (None, ["write2", "put", "pay", "write1", "write3"])
+
+
+@every_caller
+def test_a_write_that_met_a_conflict_is_tried_again_by_the_repeat(doors, id, caller):
+    headers = CALLERS[caller]()
+    doors.service.plan("write1", id, 409)
+    assert code(doors.http("chained", {"id": id}, headers)) == "tool_failed"
+    assert code(doors.http("chained", {"id": id}, headers)) is None
+    assert doors.service.called(id) == ["put", "write1", "write1"]
+
+
+def test_another_key_does_not_take_up_a_strangers_run(doors, id):
+    first, second = CALLERS["key"](), CALLERS["key"]()
+    doors.service.plan("write1", id, 400)
+    assert code(doors.http("chained", {"id": id}, first)) == "tool_failed"
+    assert code(doors.http("chained", {"id": id}, second)) == "possible_duplicate"
+    assert code(doors.http("chained", {"id": id}, first)) is None
+    assert doors.service.called(id) == ["put", "write1", "write1"]
+
+
+def test_an_argument_that_a_step_reads_is_required_where_the_policy_gives_no_schema(doors):
+    assert code(doors.http("chained", {})) == "invalid_arguments"
+
+
+def test_a_step_is_not_given_a_trimmed_result(id):
+    def trimmed(service, model):
+        whole = policy(service, model)
+        whole["tools"]["get"]["plugins"] = {"trim": {"max_chars": 300, "for_agent": True}}
+        return whole
+
+    with doors_for(trimmed) as doors:
+        doors.service.plan("get", id, {"total": list(range(1000))})
+        assert code(doors.http("transfer", {"id": id})) is None
+        assert doors.service.got(id, "debit")[0].json() == {"amount": list(range(1000))}

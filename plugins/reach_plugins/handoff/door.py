@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from reach_plugins.handoff.message import Message, answered, failure, unusable
-from reach_sidecar.api import USED_HEADER, Call, Refusal, Result, Store, StoreError, jsontext
+from reach_sidecar.api import KEY_HEADER, USED_HEADER, Call, Refusal, Result, Store, StoreError, jsontext
 
 KEPT_SECONDS = 86400.0
 ERROR_CHARS = 1000
@@ -25,7 +25,8 @@ class Tickets:
 
     def __init__(self, call: Call, store: Store) -> None:
         self._store = store
-        self._row = "handoff:" + jsontext.digest(call.name, call.arguments, call.caller.session, call.caller.actor)
+        whose = call.caller.session, call.caller.actor, call.request and call.request.headers.get(KEY_HEADER)
+        self._row = "handoff:" + jsontext.digest(call.name, call.arguments, whose)
 
     async def earlier(self) -> Ticket | None:
         return await self._store.get(self._row, Ticket)

@@ -157,7 +157,7 @@ class Idempotency:
     def _ending(self, write_id: str, result: Result, claim: Claim, resent: bool) -> asyncio.Future[object]:
         if result.did_nothing and not resent:
             return self._ledger.record(write_id, records.free)
-        stopped_short = claim.resumes and (result.failed or result.unfinished)
+        stopped_short = claim.resumes and (result.unfinished or (result.failed and not result.final))
         if result.did_nothing or result.in_doubt or stopped_short or (resent and result.status == 409):
             why = result.refusal.reason if result.refusal else f"the answer was HTTP {result.status}"
             return self._ledger.record(write_id, records.doubt, why, False)

@@ -14,7 +14,7 @@ from typing import Literal
 
 import msgspec
 
-from reach_sidecar.api import Caller, Headers, Link, Result, Rows
+from reach_sidecar.api import Caller, Headers, Link, Refusal, Result, Rows, jsontext
 
 DAY = 86400.0
 # How long a write whose caller never heard of it blocks an identical one from a caller that we cannot name.
@@ -29,27 +29,22 @@ class Reply(msgspec.Struct, array_like=True):
     headers: list[tuple[bytes, bytes]]
     body: bytes
     failed: bool
+    # As JSON, for a failure that a tool of the sidecar's own has worded.
+    refusal: bytes | None = None
 
     @classmethod
     def of(cls, result: Result) -> "Reply":
         kept = [(name, value) for name, value in result.headers.items() if name.lower() != "set-cookie"]
         headers = [(name.encode(), value.encode(errors="surrogateescape")) for name, value in kept]
         reason = result.reason if (result.reason or "").isascii() else None
-        return cls(result.status, reason, headers, result.body, result.failed)
+        refusal = jsontext.dumps(msgspec.structs.astuple(result.refusal)) if result.refusal else None
+        return cls(result.status, reason, headers, result.body, result.failed, refusal)
 
     def replayed(self) -> Result:
         headers = Headers((name.decode(), value.decode(errors="surrogateescape")) for name, value in self.headers)
-        return Result(
-            "answered",
-            self.status,
-            headers,
-            self.body,
-            None,
-            self.reason,
-            "idempotency",
-            "replayed",
-            failed=self.failed,
-        )
+        result = Result("answered", self.status, headers, self.body, None, self.reason, "idempotency", "replayed")
+        result.failed, result.refusal = self.failed, Refusal(*jsontext.loads(self.refusal)) if self.refusal else None
+        return result
 
 
 class Write(msgspec.Struct, omit_defaults=True):
@@ -74,6 +69,7 @@ class Write(msgspec.Struct, omit_defaults=True):
     key: str | None = None
     # True if a repeat takes it up where it stopped. Only its steps can then need an operator.
     resumes: bool = False
+    keyed: bool = False
     # The rows that its claim set: what it put there, and what was there before.
     undo: dict[str, tuple[str, str | None]] = {}
 

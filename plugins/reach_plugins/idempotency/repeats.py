@@ -111,7 +111,9 @@ class Claim:
         return None in (self._actor, earlier.caller.actor) or self._actor == earlier.caller.actor
 
     def _is_same_caller(self, earlier: Write) -> bool:
-        return (earlier.caller.session, earlier.caller.actor) == (self._call.caller.session, self._actor)
+        """A run that has a key is found by that key alone: another key may well mean another run."""
+        same = (earlier.caller.session, earlier.caller.actor) == (self._call.caller.session, self._actor)
+        return same and not (self.key or earlier.keyed)
 
     def _why_repeat(self, rows: Rows, earlier: Write, now: float) -> str | None:
         link, before = self._link, earlier.link
@@ -177,8 +179,6 @@ class Claim:
                 continue
             state = other.state_at(now)
             if state == "unknown" and self.resumes and other.can_resume(now) and self._is_same_caller(other):
-                if self._by_key:
-                    rows.put(self._by_key, other.id, other.expires - now)
                 return self._again(rows, other, "an identical run is unfinished", now)
             if other.heard is None and state != "unknown" and other.lease > now:
                 # Its caller is still waiting, if its sidecar is still alive: it must show that it is.
@@ -204,6 +204,7 @@ class Claim:
             now + self._settings.lease,
         )
         write.link, write.ambiguous, write.resumes = self._link, self._ambiguous, self.resumes
+        write.keyed = bool(self.key)
         if self._may_resend:
             # A step keeps its key after a refusal, which the service would then only give again.
             write.key = self.key if self.key and self.key.isascii() and not call.parent else f"reach-{call.id}"

@@ -28,7 +28,7 @@ class Job:
             return f"a poll is made many times, so it must be a read; give {poll.name} `effect: read` if it is one"
         steps = [step for step in (settings.submit, settings.poll) if step]
         faults = [_unfit(tools[step.tool], step.args) for step in steps if step.tool in tools]
-        faults += [part.unknown_argument(tool.parameters) for part in (settings.id, *(s.args for s in steps)) if part]
+        faults += [part.fault(tool.parameters) for part in (settings.id, *(s.args for s in steps)) if part]
         return next(filter(None, faults), None)
 
     @hookimpl
@@ -59,7 +59,4 @@ class Job:
 def _unfit(used: Tool, arguments: Template | None) -> str | None:
     if used.server == "job":
         return f"{used.name} is a job itself; name a tool that answers at once, and join jobs in a workflow"
-    required = used.parameters.get("required") if isinstance(used.parameters, dict) else None
-    if isinstance(required, list) and arguments and isinstance(given := arguments.tree, dict):
-        return next((f"{used.name} needs {name}; add it to args" for name in required if str(name) not in given), None)
-    return None
+    return arguments.unfit_for(used) if arguments else None

@@ -10,7 +10,7 @@ from reach_plugins.job.board import Board
 from reach_plugins.job.keeper import Keeper
 from reach_plugins.job.plan import Plan, remote_id
 from reach_plugins.job.records import UNKNOWN, Job, Records
-from reach_sidecar.api import MISSING, Call, ExpressionError, Refusal, Result, StoreError, jsontext
+from reach_sidecar.api import KEY_HEADER, MISSING, Call, ExpressionError, Refusal, Result, StoreError, jsontext
 
 # How often a waiting call looks for what wakes nobody here: another replica's change, or its caller leaving.
 LOOK_SECONDS = 0.5
@@ -45,9 +45,10 @@ class Waiting:
         call, caller = self._call, self._call.caller
         if not (caller.session or caller.actor):
             return None
-        # Identical writes in one reply are meant to be two.
+        # Identical writes in one reply, or under two keys, are meant to be two.
         nth = call.link.nth if call.link and call.is_write else 0
-        return jsontext.digest(self._tool, call.arguments, caller.session, caller.actor, caller.roles, nth)
+        key = call.request.headers.get(KEY_HEADER) if call.request and call.is_write else None
+        return jsontext.digest(self._tool, call.arguments, caller.session, caller.actor, caller.roles, nth, key)
 
     async def _begin(self) -> Job | Result:
         call, plan, now = self._call, self._plan, self._clock.now()
@@ -139,8 +140,7 @@ class Waiting:
             refusal = Refusal("too_large", f"The job is done, but {job.reason}.", job.reason, view)
         else:
             refusal = Refusal("tool_failed", "The job failed. The service's answer is in data.error.", job.reason, view)
-        # As `failed`, the run would count as stopped short, and every later call would be led back to this job.
-        return replace(Result.refusing(refusal, delivery="answered"), failed=False, body=jsontext.dumps(view))
+        return replace(Result.refusing(refusal, delivery="answered"), final=True)
 
     def _unknown(self, refusal: Refusal) -> Result:
         if self._call.is_write:

@@ -76,6 +76,9 @@ class Sql:
                 case {"type": "array"} if name in statement.lone_in:
                     mend = _FOR_A_LIST[settings.dialect].format(name)
                     return f"`in (:{name})` takes the list for one value; write `{mend}`"
+        for name in sorted(tool.argument_names.difference(statement.names)):
+            if f":{name}" in settings.query:
+                return f":{name} counts only outside quotes and comments; join it to text as in '%' || :{name} || '%'"
         try:
             _driver(settings.url.dialect or "sqlite")
         except ValueError as error:

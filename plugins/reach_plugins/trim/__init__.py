@@ -149,7 +149,7 @@ class Trim:
     async def edit_result(self, result: Result, call: Call, settings: Shape, services: Services) -> Rewrite | None:
         if call.served and call.turn and not call.is_lookup:
             body = await self._for_model(result, call.turn, settings, services)
-        elif call.own or call.served or not settings.for_agent:
+        elif call.own or call.served or call.parent or not settings.for_agent:
             return None
         else:
             edit = bodies.of_mcp if call.route.kind == "mcp" else bodies.of_http

@@ -1,11 +1,12 @@
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from graphlib import TopologicalSorter
 from typing import Any
 
 import msgspec
 
-from reach_plugins.workflow.plan import Plan
+from reach_plugins.workflow.plan import Plan, Values
 from reach_plugins.workflow.progress import Progress
 from reach_sidecar.api import (
     MISSING,
@@ -34,12 +35,18 @@ class Workflow:
 
     @hookimpl
     def declare(self, settings: Plan) -> Served:
-        return Served(uses=tuple(step.tool for step in settings.steps.values()))
+        """With no schema from the policy, an argument that a step cannot do without is required."""
+        values = Values([step.args for step in settings.steps.values()])
+        properties: dict[str, Any] = {name: {} for name in sorted(values.fields_of("args"))}
+        schema = {"type": "object", "properties": properties, "required": sorted(values.needs)}
+        return Served(uses=tuple(step.tool for step in settings.steps.values()), parameters=schema)
 
     @hookimpl
-    def check(self, tool: Tool, settings: Plan) -> str | None:
+    def check(self, tool: Tool, tools: Mapping[str, Tool], settings: Plan) -> str | None:
         for name, step in settings.steps.items():
-            if fault := step.args.unknown_argument(tool.parameters):
+            if fault := step.args.fault(tool.parameters) or (
+                step.tool in tools and step.args.unfit_for(tools[step.tool])
+            ):
                 return f"steps.{name}: {fault}"
         return None
 
@@ -100,8 +107,8 @@ class Run:
         arguments = step.args.value({"args": call.arguments, "steps": needed})
         if writes := name in self._writes:
             await self._progress.begin(name, self._data)
-        nth = list(self._plan.steps).index(name)
-        result = await self._errand.step(call, step.tool, {} if arguments is MISSING else arguments, name, nth)
+        label, nth = self._progress.label(name), list(self._plan.steps).index(name)
+        result = await self._errand.step(call, step.tool, {} if arguments is MISSING else arguments, label, nth)
         if done := not (result.refusal or result.unfinished):
             self._data[name] = result.value()
         # The step's own record still keeps it from being sent twice.
@@ -110,6 +117,9 @@ class Run:
                 await self._progress.finish(name, self._data[name])
             elif writes:
                 await self._progress.withdraw(name, result)
+        if writes and result.code in ("tool_failed", "replayed") and result.failed and not result.did_nothing:
+            # Its failure is on record, and would be replayed for ever. Once the caller knows of it, a repeat is meant.
+            call.receipt.then(lambda heard: heard and self._progress.try_again(name))
         return result
 
     def _failure(self, done: dict[str, Any]) -> Result:
@@ -125,7 +135,7 @@ class Run:
             f"Step {name} stopped: {refusal.message} Steps done: {', '.join(done) or 'none'}. "
             f"Steps not run: {', '.join(not_run) or 'none'}."
         )
-        if done and self._call.is_write:
+        if done and self._call.is_write and refusal.code not in ("denied", "forbidden"):
             message += " The same call made again goes on from here, and repeats no finished write."
         if refusal.code == "pending_confirm" and isinstance(refusal.data, dict):
             data = refusal.data | data  # It names the approval.

@@ -30,6 +30,8 @@ class Plan(api.Settings, frozen=True, kw_only=True, dict=True):
             if unknown := sorted(needs - self.steps.keys()):
                 known = ", ".join(self.steps)
                 raise ValueError(f"steps.{name}: it needs {unknown[0]}, which is no step; use one of: {known}")
+            if not needs and self.steps[name].args.reads("steps"):
+                raise ValueError(f"steps.{name}: it reads `steps`, so name the steps that it waits for in after")
         try:
             TopologicalSorter(self.needs).prepare()
         except CycleError as error:

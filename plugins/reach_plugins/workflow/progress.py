@@ -18,6 +18,7 @@ class Progress:
         self._run, self._plan, self._store = run, plan, store
         self._stored: set[str] = set()
         self._begun_before: list[str] = []
+        self._failures: dict[str, int | None] = {}
 
     def _key(self, what: str, name: str) -> str:
         return "step:" + jsontext.digest(self._run, what, name, self._plan.steps[name].tool)
@@ -26,16 +27,25 @@ class Progress:
         """The data of the steps that are not to be run again."""
         names = self._plan.steps
 
-        def read(rows: Rows) -> tuple[list[str], dict[str, bytes | None]]:
+        def read(rows: Rows) -> tuple[list[str], dict[str, bytes | None], dict[str, int | None]]:
             begun = [name for name in names if rows.get(self._key("begun", name), bool)]
             stand = {each for name in begun for each in (name, *self._plan.behind[name])}
-            return begun, {name: rows.get(self._key("data", name), bytes) for name in stand}
+            failures = {name: rows.get(self._key("failures", name), int) for name in names}
+            return begun, {name: rows.get(self._key("data", name), bytes) for name in stand}, failures
 
-        keys = [self._key(what, name) for name in names for what in ("begun", "data")]
-        self._begun_before, found = await self._store.update(read, keys)
+        keys = [self._key(what, name) for name in names for what in ("begun", "data", "failures")]
+        self._begun_before, found, self._failures = await self._store.update(read, keys)
         data = {name: jsontext.loads(text) for name, text in found.items() if text is not None}
         self._stored |= data.keys()
         return data
+
+    def label(self, step: str) -> str:
+        return f"{step} {self._failures.get(step) or 0}"
+
+    def try_again(self, write: str) -> object:
+        """Make the write another one the next time."""
+        key, count = self._key("failures", write), (self._failures.get(write) or 0) + 1
+        return self._store.update(lambda rows: rows.put(key, count, KEPT_SECONDS))
 
     async def begin(self, write: str, data: dict[str, Any]) -> None:
         await self._put({name: data[name] for name in self._plan.behind[write] - self._stored}, write)

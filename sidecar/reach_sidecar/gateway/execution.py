@@ -171,7 +171,7 @@ async def decompressed(result: Result) -> Result:
 def status_of(call: Call, result: Result) -> str:
     if result.in_doubt and call.is_write:
         return "unknown"
-    if result.refusal:
+    if result.refusal and result.code != "replayed":
         refused = result.plugin or result.code == "invalid_arguments"
         return "held" if result.code == "pending_confirm" else "refused" if refused else "error"
     return result.code or ("error" if result.failed else "ok")

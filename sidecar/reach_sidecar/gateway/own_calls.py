@@ -76,7 +76,12 @@ class OwnCall(Timed):
             raise Unreadable("the arguments must be a JSON object")
         listed = mapping(mapping(self._entry.tool.parameters).get("properties"))
         defaults = {name: part["default"] for name, part in listed.items() if "default" in mapping(part)}
-        arguments = defaults | call.arguments
+        # To JSON Schema 2.0 is an integer, but not to CEL, a database or most services.
+        floats = {name: value for name, value in call.arguments.items() if type(value) is float and value.is_integer()}
+        whole = {
+            name: int(value) for name, value in floats.items() if mapping(listed.get(name)).get("type") == "integer"
+        }
+        arguments = defaults | call.arguments | whole
         call.whole, upstream = {"body": arguments}, route.spec.upstream
         if self.known_as and self._entry.tool.uses:
             call.whole["callers"] = self.known_as
@@ -129,6 +134,7 @@ class OwnCall(Timed):
             session = there.session or caller.session
             caller = msgspec.structs.replace(caller, session=session, actor=there.actor, roles=there.roles)
         own = OwnCall(self._parts, self._policy, place, name, arguments, caller)
+        own.call.own = call.own
         own.call.parent, own.progress, own.known_as = call.id, self.progress, self.known_as
         if own.call.is_write:
             # A step stands as a model's call would: repeated when the run is, and apart from every other step.

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
-from reach_sidecar.cel import Template
 from reach_sidecar.policy.source import Fault, Node
 from reach_sidecar.settings import Parsed, Section
+from reach_sidecar.templates import Template
 
 BAD: Any = object()
 _SWITCHES = {"on": True, "yes": True, "off": False, "no": False}

@@ -35,6 +35,12 @@ def ten_steps(tool):
 
 
 FAULTS = {
+    "it reads `steps`, so name the steps": FLOW + "    two: {tool: get, args: {all: steps}}  # <-",
+    "args must be a mapping": FLOW + "    two: {tool: get, args: [1]}  # <-",
+    "strict needs id; add it to args": FLOW + "    two: {tool: strict, args: {idd: 1}}  # <-\n"
+    "strict: {route: api, http: GET /strict, parameters: {required: [id]}}",
+    "write as in double(args.n) * 2.0": FLOW + "    two: {tool: get, args: {n: args.n * 100}}  # <-\n"
+    "  parameters: {properties: {n: {type: number}}}",
     "steps.two: it needs on, which is no step; use one of: one, two": FLOW + "    two: {tool: get, after: [on]}  # <-",
     "steps.two: it needs won": FLOW + "    two: {tool: get, args: {id: steps.won.id}}  # <-",
     "two -> two": FLOW + "    two: {tool: get, after: [two]}  # <-",
