@@ -18,7 +18,7 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "lifespan": ("an async generator", inspect.isasyncgenfunction),
     "wrap": ("async", inspect.iscoroutinefunction),
     **dict.fromkeys(
-        ["wanted", "declare", "applies", "check", "explain", "observe"],
+        ["wanted", "declare", "applies", "check", "explain", "replied", "observe"],
         ("a plain function", lambda f: not inspect.iscoroutinefunction(f)),
     ),
 }

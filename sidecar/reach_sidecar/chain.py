@@ -18,7 +18,7 @@ from reach_sidecar.refusals import Refusal
 from reach_sidecar.services import Services
 from reach_sidecar.settings import Settings
 from reach_sidecar.store import StoreError
-from reach_sidecar.turns import Answer, DescribeTool, DropTools, Edit, OfferTool, SetText, Turn
+from reach_sidecar.turns import Answer, DescribeTool, DropTools, Edit, Message, OfferTool, SetText, Turn
 
 log = logging.getLogger("reach")
 
@@ -90,6 +90,7 @@ class Chain:
         # A declared tool's server stands where an upstream would: inside the time limit, and not speaking for us.
         self.server = next((step.run for step in servers if tool and step.plugin == tool.server), None)
         self._servers = [step for step in servers if step.run is not self.server]
+        self.listeners = steps("replied", "turn", "rounds", "reply")
         self._observers = steps("observe", "event")
         self._lines = {b.plugin.name: b.line for b in (*for_tools, *bindings)}
         # Whether a guard that the policy asked for by name would be skipped by traffic that we cannot read.
@@ -107,6 +108,13 @@ class Chain:
                 step.run(event)
             except Exception:
                 log.exception("plugin %s failed on an event", step.plugin)
+
+    def replied(self, turn: Turn, rounds: Sequence[Message], reply: Message) -> None:
+        for step in self.listeners:
+            try:
+                step.run(turn, rounds, reply)
+            except Exception:
+                log.exception("plugin %s failed on a reply", step.plugin)
 
     async def edit_request(self, turn: Turn) -> list[tuple[str, Edit]]:
         """The edits to make, each with its plugin. An `Answer` in words ends the list."""

@@ -14,7 +14,7 @@ A hook takes only the arguments that it wants. `settings` are those in force for
 `edit_request`, `judge`, `serve` and `edit_result` may be plain functions or coroutines.
 """
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any
 
 import pluggy
@@ -24,7 +24,7 @@ from reach_sidecar.declared import Route, Served, Tool
 from reach_sidecar.events import Event
 from reach_sidecar.messages import Result
 from reach_sidecar.services import Services
-from reach_sidecar.turns import Edit, Turn
+from reach_sidecar.turns import Edit, Message, Turn
 
 hookspec = pluggy.HookspecMarker("reach")
 hookimpl = pluggy.HookimplMarker("reach")
@@ -96,6 +96,14 @@ def serve(call: Call, settings: Any, services: Services) -> Result | None:
 @hookspec
 def edit_result(result: Result, call: Call, settings: Any, services: Services) -> Rewrite | None:
     """Change a tool's answer before the agent's code gets it. The body is whole and decompressed."""
+
+
+@hookspec
+def replied(turn: Turn, rounds: Sequence[Message], reply: Message, settings: Any, services: Services) -> None:
+    """Take note of the `reply` that the agent is about to get. It runs on the event loop, so it must not wait.
+
+    `rounds` has each reply as the model wrote it and, between them, the results that the sidecar gave it.
+    """
 
 
 @hookspec

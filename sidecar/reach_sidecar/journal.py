@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import sys
+from collections import deque
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from reach_sidecar.worker import Worker
 log = logging.getLogger("reach")
 GATHER_SECONDS = 0.1
 COMMIT_SECONDS = 2.0
+RECENT_BYTES = 4 * limits.MIB
 BACKLOG_BYTES = 16 * limits.MIB
 
 
@@ -29,6 +31,9 @@ class FileJournal:
         self._waiting: list[asyncio.Future[bool]] = []
         self._busy = self._timed = self._failing = False
         self.dropped = 0
+        # The latest batches, each with the count of all lines up to its end.
+        self._recent: deque[tuple[int, bytes]] = deque()
+        self._recent_size = self._count = 0
 
     def write(self, line: bytes) -> None:
         if self._size > BACKLOG_BYTES:
@@ -59,13 +64,23 @@ class FileJournal:
     def _flush(self) -> None:
         if not self._busy and self._lines:
             self._busy = True
-            written = self._thread.run(self._write_out, self._lines)
+            self._remember(batch := b"".join(self._lines), len(self._lines))
+            written = self._thread.run(self._write_out, batch)
             written.add_done_callback(partial(self._written, len(self._lines), self._waiting))
             self._lines, self._waiting, self._size = [], [], 0
 
-    def _write_out(self, lines: list[bytes]) -> None:
+    def _remember(self, batch: bytes, lines: int) -> None:
+        self._count, self._recent_size = self._count + lines, self._recent_size + len(batch)
+        self._recent.append((self._count, batch))
+        while self._recent_size > RECENT_BYTES:
+            self._recent_size -= len(self._recent.popleft()[1])
+
+    def recent(self, after: int = 0) -> tuple[int, list[bytes]]:
+        return self._count, [line for end, batch in self._recent if end > after for line in batch.splitlines()]
+
+    def _write_out(self, batch: bytes) -> None:
         # A failed write may have left half a line, which must not spoil the next one.
-        data = memoryview(b"\n" * self._failing + b"".join(lines))
+        data = memoryview(b"\n" * self._failing + batch)
         while data:
             data = data[os.write(self._fd, data) :]
 

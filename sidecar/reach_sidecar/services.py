@@ -44,6 +44,9 @@ class Journal(Protocol):
     async def commit(self, line: bytes) -> bool:
         """Write the line now, and say whether it is out of this process."""
 
+    def recent(self, after: int = 0) -> tuple[int, list[bytes]]:
+        """The latest few megabytes of lines, or those since an earlier answer's number; and the number for next time."""
+
 
 class Engine(Protocol):
     """The running sidecar, under the policy now in force."""
@@ -64,6 +67,9 @@ class Engine(Protocol):
 
     async def call(self, name: str, arguments: Any, caller: Caller, on_behalf_of: Call | None = None) -> Result:
         """Call a declared tool through its whole chain. The result's body is whole and decompressed."""
+
+    def rebuild(self) -> None:
+        """Ask every plugin's `applies` anew, for requests from now on."""
 
     def expecting(self, text: str, caller: Caller) -> AbstractContextManager[None]:
         """While in it, a model request whose user's message holds this text is taken to be this caller's."""

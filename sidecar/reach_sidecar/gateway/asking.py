@@ -46,9 +46,12 @@ class Asking:
         self._visit, self._dialect, self._request, self._turn = visit, dialect, request, turn
         self._history, self._state, self._editor = history, state, editor
         self._place = visit.route.places[None]
+        self._chain = self._place.chain(visit.parts.services)
         self._judge = Judge(visit, turn, state, editor, request.has_unlisted_tools)
         # The rounds that the agent will not see, as history.
         self._hidden: list[Json] = []
+        # All rounds as plugins see them, if any listens.
+        self._heard: list[Message] = []
         self._judged: list[Judged] = []
         self._rounds, self._reasks, self._started = 0, 0, perf_counter()
         self._usages: list[Usage] = []
@@ -114,7 +117,7 @@ class Asking:
         )
         call.transport, call.timeout, call.own = transport, self._place.timeout, self._rounds > 0
         self._rounds += 1
-        self._results.append(result := await self._place.chain(visit.parts.services).send(call))
+        self._results.append(result := await self._chain.send(call))
         return result
 
     async def _is_stream(self, result: Result) -> bool:
@@ -160,6 +163,8 @@ class Asking:
     async def _consider(self, reply: Reply) -> list[tuple[str, bool]] | None:
         """Judge a reply. Returns an answer to each of its calls if the model is to be asked again."""
         self._usages.append(reply.usage())
+        if self._chain.listeners:
+            self._heard.append(Message("assistant", reply.text(), calls=list(reply.calls)))
         self._judged = judged = await self._judge(reply.calls) if reply.calls else []
         stops = [item.judgement.stop for item in judged if item.judgement.stop]
         if not (stops or (self._editor.offered and any(item.call.served for item in judged))):
@@ -202,6 +207,9 @@ class Asking:
             item.report("reasked" if item.judgement.stop else "served" if item.call.served else "not_run", attempt)
         self._withdraw()
         self._hidden += items
+        if self._chain.listeners:
+            told = zip(rejected.calls, answers, strict=True)
+            self._heard += [Message("tool", text, call_id=call.id, failed=failed) for call, (text, failed) in told]
         return reply
 
     async def _conclude(self, reply: Reply) -> None:
@@ -271,6 +279,10 @@ class Asking:
     async def _deliver(self, reply: Reply, seen: Message, seen_id: str, released: list[Judged]) -> None:
         """The agent may act on the first byte, so the turn is filed before that."""
         await self._file(reply, seen, seen_id, released)
+        if self._chain.listeners:
+            self._chain.replied(
+                self._turn, self._heard, Message("assistant", seen.text or reply.text(), calls=reply.calls)
+            )
         while late := await self._outlet.deliver([item.call.receipt for item in released]):
             if late.calls[: len(reply.calls)] != reply.calls:
                 raise Broken

@@ -57,6 +57,12 @@ class RunningEngine:
     async def call(self, name: str, arguments: Any, caller: Caller, on_behalf_of: Call | None = None) -> Result:
         return await own_calls.call_tool(self.parts, self.policy(), name, arguments, caller, on_behalf_of)
 
+    def rebuild(self) -> None:
+        policy = self.policy()
+        for route in (*policy.routes.values(), policy.elsewhere):
+            for place in route.places.values():
+                place.forget_chain()
+
     def expecting(self, text: str, caller: Caller) -> AbstractContextManager[None]:
         return self.parts.expected.during(text, caller)
 

@@ -69,6 +69,9 @@ class Place:
             self._chain = Chain(self.bindings, self.route.route, self.tool, services, self.for_tools)
         return self._chain
 
+    def forget_chain(self) -> None:
+        self._chain, self._served = None, {}
+
     def served_by(self, plugin: Plugin, services: Services) -> "Place":
         """This place, for the calls of a tool that the plugin has offered to a model."""
         if plugin not in self._served:

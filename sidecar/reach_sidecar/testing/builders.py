@@ -105,6 +105,9 @@ class MemoryJournal:
         self.write(line)
         return not self.broken
 
+    def recent(self, after: int = 0) -> tuple[int, list[bytes]]:
+        return len(self.lines), [jsontext.dumps(line) for line in self.lines[after:]]
+
 
 @dataclass
 class Rig:
