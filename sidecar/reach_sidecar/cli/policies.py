@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from reach_sidecar.catalogue import Catalogue
 
 
-def _catalogue() -> "Catalogue":
+def catalogue_or_exit() -> "Catalogue":
     from reach_sidecar.catalogue import Catalogue, PluginError
 
     try:
@@ -26,7 +26,7 @@ def check(files: tuple[Path, ...]) -> None:
     from reach_sidecar.policy.load import load, read_file
     from reach_sidecar.policy.source import PolicyError
 
-    catalogue, sound = _catalogue(), True
+    catalogue, sound = catalogue_or_exit(), True
     for file in files:
         try:
             policy = load(read_file(file), file, catalogue)
@@ -45,7 +45,7 @@ def schema() -> None:
     """Print the policy's JSON Schema for an editor, with every installed plugin."""
     from reach_sidecar.policy.schema import policy_schema
 
-    click.echo(json.dumps(policy_schema(_catalogue()), indent=2))
+    click.echo(json.dumps(policy_schema(catalogue_or_exit()), indent=2))
 
 
 @click.command()
@@ -65,7 +65,7 @@ def route(policy: Path, tools: BinaryIO | None, route_name: str | None, text: st
 
     try:
         lines = explain(
-            load(read_file(policy), policy, _catalogue()), route_name, text, tools.read() if tools else None
+            load(read_file(policy), policy, catalogue_or_exit()), route_name, text, tools.read() if tools else None
         )
     except PolicyError as error:
         raise SystemExit(str(error)) from None
