@@ -46,6 +46,8 @@ class Request:
     # Text to blank wherever it shows in the reply, and the TLS context that holds a client certificate.
     secrets: tuple[str, ...] = ()
     tls: ssl.SSLContext | None = None
+    # Stands between the sidecar and the network, inside the time limit. It is given the means to really send.
+    via: "Callable[[Callable[[], Awaitable[Result]]], Awaitable[Result]] | None" = None
 
     @classmethod
     def to(cls, method: str, url: str, headers: Mapping[str, str] | None = None, body: bytes = b"") -> Self:

@@ -28,7 +28,7 @@ def _decide(path: str, item: str, action: str, body: dict[str, Any]) -> None:
     click.echo(json.dumps(row, indent=2) if flags()["as_json"] else f"{row['id']}: {row['state']}")
 
 
-_by = click.option(
+by = click.option(
     "--by",
     default=lambda: os.environ.get("USER") or f"uid {os.getuid()}",
     help="Who decides, for the audit.  [default: your login]",
@@ -47,7 +47,7 @@ def writes(**_: Any) -> None:
 @writes.command()
 @click.argument("write_id", metavar="ID")
 @click.option("--done/--not-done", default=None, help="Whether the downstream shows that it took effect.")
-@_by
+@by
 @admin_flags
 def settle(write_id: str, done: bool | None, **_: Any) -> None:
     """Say how an unknown write ended. After --not-done, a repeat is sent."""
@@ -68,7 +68,7 @@ def approvals(**_: Any) -> None:
 def _decision(name: str, text: str) -> None:
     @approvals.command(name, help=text)
     @click.argument("approval_id", metavar="ID")
-    @_by
+    @by
     @admin_flags
     def decide(approval_id: str, **_: Any) -> None:
         _decide("/api/approvals", approval_id.removeprefix("#"), name, {})

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from reach_sidecar import limits
@@ -102,7 +103,10 @@ class Sender(Timed):
         # What may go out again by itself if its connection was stale: a plain GET, or a question of our own.
         harmless = call.tool is None and (call.own or request.method in ("GET", "HEAD"))
         care: Care = "write" if call.is_write else "resend" if harmless else "once"
-        result = await parts.upstream.send(request, route.tls, proxy, care, upgraded)
+        if request.via:
+            result = await request.via(partial(parts.upstream.send, request, route.tls, proxy, care, upgraded))
+        else:
+            result = await parts.upstream.send(request, route.tls, proxy, care, upgraded)
         try:
             if result.delivery == "answered":
                 result = await self._read(call, request, result)
