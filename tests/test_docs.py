@@ -123,7 +123,7 @@ def test_every_command_flag_and_variable_is_documented(name):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_rank_table_has_every_plugin(name):
-    unordered = {"lifespan", "wanted", "declare", "applies", "check"}
+    unordered = {"lifespan", "wanted", "declare", "applies", "check", "lint"}
     ranks = {hook: str(rank) for hook, rank in BUILT_IN[name].ranks.items() if hook not in unordered}
     row = "".join(re.findall(rf"(?m)^\| `{name}` \| (.+) \|$", section("What a plugin declares")))
     assert ranks == (dict.fromkeys(ranks, row) if row.isdecimal() else dict(re.findall(r"`(\w+)` (\d+)", row)))

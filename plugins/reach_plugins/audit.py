@@ -1,7 +1,7 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -45,6 +45,7 @@ class Audit:
     kind = "guard"
     rank = 70
     default = True
+    lint_rules = ("write-audit",)
 
     class Settings(api.Settings, frozen=True):
         fields: tuple[FieldPath, ...] = ()
@@ -64,6 +65,15 @@ class Audit:
             if read and read.route and read.effect == "read"
             else "before_after must name a declared read tool that has a route"
         )
+
+    @hookimpl
+    def lint(self, subject: api.Subject, settings: Settings | None) -> Iterator[api.Finding]:
+        if subject.tool and subject.tool.effect == "write" and settings is None:
+            yield api.Finding(
+                "write-audit",
+                "this write leaves no trace; turn audit on for it",
+                "这个写操作不会留下任何记录；请为它启用 audit",
+            )
 
     @hookimpl
     def applies(self, tool: Tool | None, hook: str) -> bool:

@@ -8,6 +8,7 @@ from reach_sidecar.declared import Route, Served, Tool
 from reach_sidecar.endpoints import Endpoint
 from reach_sidecar.events import Caller, Event, new_id, read_numbers, write_numbers
 from reach_sidecar.fields import MISSING, FieldPath
+from reach_sidecar.findings import Finding, Subject
 from reach_sidecar.hookspecs import hookimpl
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.lru import Lru
@@ -58,6 +59,7 @@ __all__ = [
     "Expression",
     "ExpressionError",
     "FieldPath",
+    "Finding",
     "Headers",
     "Hold",
     "Link",
@@ -90,6 +92,7 @@ __all__ = [
     "Store",
     "StoreError",
     "Stream",
+    "Subject",
     "Template",
     "Tool",
     "ToolSpec",

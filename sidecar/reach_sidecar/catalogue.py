@@ -18,7 +18,7 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "lifespan": ("an async generator", inspect.isasyncgenfunction),
     "wrap": ("async", inspect.iscoroutinefunction),
     **dict.fromkeys(
-        ["wanted", "declare", "applies", "check", "explain", "replied", "observe"],
+        ["wanted", "declare", "applies", "check", "lint", "explain", "replied", "observe"],
         ("a plain function", lambda f: not inspect.iscoroutinefunction(f)),
     ),
 }
@@ -40,6 +40,7 @@ class Plugin:
     hooks: Mapping[str, pluggy.HookImpl]
     doc: str
     key: str | None
+    lint_rules: tuple[str, ...]
 
     def bind(self, hook: str, passed: tuple[str, ...], **fixed: Any) -> Callable[..., Any]:
         """A hook's function, ready to be called with `passed` by position, whichever arguments it asked for."""
@@ -104,7 +105,10 @@ def _describe(name: str, instance: object, hooks: dict[str, pluggy.HookImpl]) ->
             raise PluginError(f"the {hook} hook of plugin {name} must be {shape}")
     if "declare" in hooks and "serve" not in hooks:
         raise PluginError(f"plugin {name} declares tools, so it needs a serve hook")
+    lint_rules = tuple(getattr(instance, "lint_rules", ()))
+    if "lint" in hooks and not lint_rules:
+        raise PluginError(f"plugin {name} has a lint hook, so it must name its rules in lint_rules")
     ranks = {hook: rank if isinstance(rank, int) else rank.get(hook, 0) for hook in hooks}
     default, grants, whole_route = (bool(getattr(instance, f, False)) for f in ("default", "grants", "whole_route"))
     doc, key = inspect.getdoc(instance) or "", getattr(instance, "key", None)
-    return Plugin(name, kind == "guard", default, grants, whole_route, settings, ranks, hooks, doc, key)
+    return Plugin(name, kind == "guard", default, grants, whole_route, settings, ranks, hooks, doc, key, lint_rules)

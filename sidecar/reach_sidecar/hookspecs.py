@@ -9,6 +9,7 @@ A plugin is a plain class, named by its entry point in the group `reach`. It dec
     grants     optional: True if it lends the agent access; a route with tools then denies undeclared writes
     key        optional: a key for tools, short for `plugins: {NAME: ...}`, or for its one setting of the same name
     whole_route  optional: True if, being on for one tool, its `wrap` must see all of the route, with `settings` None
+    lint_rules   with a `lint` hook: the names of the rules that it reports
 
 A hook takes only the arguments that it wants. `settings` are those in force for this route and tool.
 `edit_request`, `judge`, `serve` and `edit_result` may be plain functions or coroutines.
@@ -22,6 +23,7 @@ import pluggy
 from reach_sidecar.calls import Call, Rewrite, Send, Verdict
 from reach_sidecar.declared import Route, Served, Tool
 from reach_sidecar.events import Event
+from reach_sidecar.findings import Finding, Subject
 from reach_sidecar.messages import Result
 from reach_sidecar.services import Services
 from reach_sidecar.turns import Edit, Message, Turn
@@ -57,6 +59,14 @@ def check(route: Route | None, tool: Tool | None, tools: Mapping[str, Tool], set
     """When a policy loads, return what is wrong with these settings in this place, and how to mend it.
 
     Asked for each tool that the plugin is on for, and wherever else it is `named`. The top level has no route.
+    """
+
+
+@hookspec
+def lint(subject: Subject, settings: Any, model_settings: Sequence[Any]) -> Iterable[Finding] | None:
+    """For `reach lint`: what is valid but unwise. Asked for each route and tool, with `settings` None where it is off.
+
+    `model_settings` has the same for each model route, where the tool's calls are proposed.
     """
 
 

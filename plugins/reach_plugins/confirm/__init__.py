@@ -1,11 +1,12 @@
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
 from reach_plugins.confirm import approvals, chat
 from reach_plugins.confirm.approvals import Approval
 from reach_plugins.confirm.operators import Operators
-from reach_plugins.confirm.triggers import Rules, why_hold
+from reach_plugins.confirm.triggers import Rules, can_hold, why_hold
+from reach_sidecar import api
 from reach_sidecar.api import Call, Edit, Hold, Refusal, Refuse, Result, Send, Services, Tool, Turn, hookimpl
 
 _HELD = "Not carried out yet: a person must confirm it first. Tell the user, and do not make the call again until told."
@@ -18,10 +19,30 @@ class Confirm:
     kind = "guard"
     rank = {"edit_request": 20, "judge": 50, "wrap": 20}
     Settings = Rules
+    lint_rules = ("write-confirmation",)
 
     @hookimpl
     def wanted(self, tool: Tool | None) -> bool:
         return bool(tool and tool.risk)
+
+    @hookimpl
+    def lint(
+        self, subject: api.Subject, settings: Rules | None, model_settings: Sequence[Rules | None]
+    ) -> Iterator[api.Finding]:
+        tool = subject.tool
+        # The steps of a tool that uses others are confirmed by themselves.
+        if tool is None or tool.effect != "write" or (tool.uses and not tool.risk):
+            return
+        here, *asked = (
+            bool(rules and subject.enforces(rules) and can_hold(tool, rules)) for rules in (settings, *model_settings)
+        )
+        if here or (asked and all(asked)):
+            return
+        if tool.risk or (settings and can_hold(tool, settings)):
+            en, zh = "turn confirm on for it, in enforce mode", "请为它以 enforce 模式启用 confirm"
+        else:
+            en, zh = "give it a `risk`, or `confirm` with a `when`", "请为它设置 `risk`，或带 `when` 的 `confirm`"
+        yield api.Finding("write-confirmation", f"no one ever confirms this write; {en}", f"这个写操作无人确认；{zh}")
 
     @hookimpl
     async def lifespan(self, services: Services) -> AsyncIterator[None]:

@@ -48,6 +48,11 @@ def why_hold(call: Call, rules: Rules) -> str | None:
         return f"it cannot be checked: {error}"
 
 
+def can_hold(tool: api.Tool, rules: Rules) -> bool:
+    may_take_lists = tool.parameters is None or b'"array"' in jsontext.dumps(tool.parameters)
+    return bool(tool.risk or rules.when or (rules.max_items is not None and may_take_lists))
+
+
 def _most_items(value: Any) -> int:
     children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return max([len(value) if isinstance(value, list) else 0, *map(_most_items, children)])

@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from reach_sidecar.api import (
     KEY_HEADER,
     SAFE_METHODS,
     Call,
+    Finding,
     Refusal,
     Refuse,
     Result,
@@ -19,6 +20,7 @@ from reach_sidecar.api import (
     Send,
     Services,
     StoreError,
+    Subject,
     Tool,
     hookimpl,
     limits,
@@ -50,6 +52,16 @@ class Idempotency:
     rank = {"judge": 45, "wrap": 10}
     default = True
     Settings = repeats.Settings
+    lint_rules = ("write-idempotency",)
+
+    @hookimpl
+    def lint(self, subject: Subject, settings: repeats.Settings | None) -> Iterator[Finding]:
+        if subject.tool and subject.tool.effect == "write" and not subject.enforces(settings):
+            yield Finding(
+                "write-idempotency",
+                "a repeat of this write is carried out again; turn idempotency on for it, in enforce mode",
+                "这个写操作被重复调用时会再次执行；请为它以 enforce 模式启用 idempotency",
+            )
 
     @hookimpl
     async def lifespan(self, services: Services) -> AsyncIterator[None]:

@@ -6,12 +6,16 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from prometheus_client import Gauge
+
 from reach_plugins.idempotency import records
 from reach_plugins.idempotency.records import Write
 from reach_plugins.idempotency.repeats import Settings
 from reach_sidecar.api import AdminError, Event, Rows, Services, StoreError
 
 SWEEP_SECONDS = 300.0
+# Counting walks the store, so it is done only for a sidecar that is scraped, and no more often than this.
+COUNT_SECONDS = 60.0
 
 
 def _shown_state(write: Write, now: float) -> str:
@@ -21,12 +25,24 @@ def _shown_state(write: Write, now: float) -> str:
 class Settling:
     def __init__(self, services: Services) -> None:
         self._services = services
+        self._unknown: set[str] = set()
+        self._scraped = False
+        gauge = Gauge(
+            "reach_unknown_writes", "Unknown writes in the store, not yet settled.", registry=services.metrics
+        )
+        gauge.set_function(self._scrape)
+
+    def _scrape(self) -> int:
+        self._scraped = True
+        return len(self._unknown)
 
     async def _unsettled(self) -> list[Write]:
         store = self._services.store
         ids = await store.scan("unsettled:", str, limit=10_000)
         writes = await store.peek([f"write:{write_id}" for write_id in ids], Write) if ids else []
-        return sorted((write for write in writes if write), key=lambda write: write.at)
+        found, now = sorted(filter(None, writes), key=lambda write: write.at), self._services.clock.now()
+        self._unknown = {write.id for write in found if write.expires > now and _shown_state(write, now) == "unknown"}
+        return found
 
     def _describe(self, write: Write) -> dict[str, Any]:
         now = self._services.clock.now()
@@ -67,18 +83,22 @@ class Settling:
             return write
 
         write = await self._services.store.update(change, durable=True)
+        self._unknown.discard(write.id)
         self._report(write, "settled", {"outcome": outcome, "by": str(asked.get("by") or "admin token")[:200]})
         return self._describe(write) | {"state": outcome, "reason": None}
 
     async def expire(self) -> None:
-        clock, swept = self._services.clock, 0.0
+        clock, swept, counted = self._services.clock, 0.0, 0.0
         while True:
             await clock.sleep(1)
             declared = self._services.engine.settings(Settings)
             ttls = [settings.ttl for _, tool, settings in declared if tool and tool.effect == "write"]
-            if not ttls or clock.now() - swept < min(SWEEP_SECONDS, *ttls):
+            to_count = self._scraped and clock.now() - counted >= COUNT_SECONDS
+            if not ttls or not (to_count or clock.now() - swept >= min(SWEEP_SECONDS, *ttls)):
                 continue
             swept = clock.now()
+            if self._scraped:
+                self._scraped, counted = False, swept
             with suppress(StoreError):
                 for write in await self._unsettled():
                     due = max(write.expires, write.lease) < swept

@@ -1,5 +1,5 @@
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Annotated
 
@@ -27,10 +27,25 @@ class RateLimit:
     kind = "guard"
     rank = 60
     Settings = Limits
+    lint_rules = ("no-rate-limit",)
 
     def __init__(self) -> None:
         self._quotas: dict[str, Quota] = {}
         self._slots: defaultdict[str, Slots] = defaultdict(Slots)
+
+    @hookimpl
+    def lint(self, subject: api.Subject, settings: Limits | None) -> Iterator[api.Finding]:
+        route, tool = subject.route, subject.tool
+        if route.kind not in ("http", "mcp") or subject.enforces(settings):
+            return
+        # A route that has tools is judged by them, since each may have a limit of its own.
+        if tool.route if tool else all(each.route != route.name for each in subject.tools.values()):
+            yield api.Finding(
+                "no-rate-limit",
+                "nothing limits the calls to this service; enforce its quota, as in `ratelimit: {quota: 60/min}`",
+                "对该服务的调用没有限流；请按它的配额启用限流，例如 `ratelimit: {quota: 60/min}`",
+                about="route",
+            )
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: Limits, services: Services) -> Result:
