@@ -82,6 +82,13 @@ function timeline(events, title, more = () => null) {
   ];
 }
 
+/** A turn's line is written as it ends, after those of its calls. A reader expects it before them. */
+function turnsFirst(lines) {
+  const first = new Map(lines.map(({ details }, index) => [details?.turn_id, index]).reverse());
+  const place = (line, index) => (isTurn(line) && first.has(line.id) ? first.get(line.id) - 0.5 : index);
+  return lines.map((line, index) => [place(line, index), line]).sort(([a], [b]) => a - b).map(([, line]) => line);
+}
+
 export function session({ events, id }) {
   const lines = events.filter((event) => event.session_id === id);
   if (!lines.length) return empty("Nothing is kept of this session", "Its lines are in the audit file, if it had any.");
@@ -93,7 +100,8 @@ export function session({ events, id }) {
       ["Tool calls", number(made.length), counted(group(made, (call) => call.tool_name).size, "tool")],
       ["Problems", number(problems), "calls that failed or were stopped", problems ? "warn" : null],
       ["Lasted", duration(lines.at(-1).at - lines[0].at), `from ${clock(lines[0].at)}`]),
-    h("div", { class: "card padded" }, timeline(lines, (event) => [h("b", {}, stage(event)), opener(event, subject(event))])),
+    h("div", { class: "card padded" },
+      timeline(turnsFirst(lines), (event) => [h("b", {}, stage(event)), opener(event, subject(event))])),
   ];
 }
 

@@ -10,12 +10,15 @@ const TONE = new Map(Object.entries(TONES).flatMap(([tone, words]) => words.spli
 
 export const toneOf = (status) => TONE.get(status) ?? "";
 export const isTrouble = (event) => ["warn", "bad"].includes(toneOf(event.status));
-export const share = (part, whole) => (whole ? part / whole : null);
+const share = (part, whole) => (whole ? part / whole : null);
 
 const SUCCEEDED = ["ok", "replayed", "cached"];
-// A held call has not ended yet, so it neither succeeded nor failed.
-export const isRun = (event) => event.event === "result" && event.tool_name !== null && event.status !== "held";
-const isInvalid = (event) => event.code === "invalid_arguments";
+const UNENDED = ["held", "abandoned"];
+const isRequest = (event) => event.event === "result" && event.tool_name !== null;
+const isRun = (event) => isRequest(event) && !UNENDED.includes(event.status);
+export const isToolCall = (event) => event.event === "call" || isRequest(event);
+// A mend has no code.
+const findsFault = ({ code, plugin }) => code === "invalid_arguments" || (plugin === "validate" && !code);
 
 export function group(items, keyOf) {
   const groups = new Map();
@@ -35,10 +38,10 @@ export function callsIn(events) {
 export function health(events) {
   const runs = events.filter(isRun);
   const failures = runs.filter((run) => !SUCCEEDED.includes(run.status));
-  const proposed = events.filter(({ event }) => event === "call");
+  const made = events.filter((event) => isToolCall(event) && !event.details?.link_id);
   // In shadow the call passes, and only the verdict says that it was invalid.
-  const shadowed = new Set(events.filter((each) => each.event === "verdict" && isInvalid(each)).map(({ id }) => id));
-  const invalid = proposed.filter((call) => isInvalid(call) || shadowed.has(call.id));
+  const faulted = new Set(events.filter(findsFault).map(({ id, details }) => details?.link_id ?? id));
+  const invalid = made.filter(({ id }) => faulted.has(id));
   const times = Float64Array.from(runs.filter((run) => run.attempt), (run) => run.duration_ms).sort();
   const quantile = (part) => times[Math.ceil(part * times.length) - 1] ?? null;
   const causes = group(failures, (run) => run.code ?? `HTTP ${run.details?.http_status ?? "error"}`);
@@ -46,8 +49,7 @@ export function health(events) {
     runs: runs.length,
     failures: failures.length,
     success: share(runs.length - failures.length, runs.length),
-    proposed: proposed.length,
-    invalid: share(invalid.length, proposed.length),
+    invalid: share(invalid.length, made.length),
     p50: quantile(0.5),
     p95: quantile(0.95),
     cause: [...causes].sort((a, b) => b[1].length - a[1].length)[0]?.[0] ?? null,

@@ -158,7 +158,7 @@ $("view").onclick = ({ target }) => {
   $("details").showModal();
 };
 $("close").onclick = () => $("details").close();
-$("details").onclick = ({ target }) => target === $("details") && $("details").close();
+$("details").addEventListener("click", ({ target }) => target === $("details") && $("details").close());
 $("filter").oninput = $("kind").onchange = $("span").onchange = draw;
 $("by").value = sessionStorage.getItem("by") ?? "";
 $("by").oninput = () => sessionStorage.setItem("by", $("by").value);

@@ -31,6 +31,7 @@ export const WRITES = {
 
 class Card {
   finished = false;
+  decided = false;
   #busy = false;
 
   constructor(kind, item, by) {
@@ -61,6 +62,7 @@ class Card {
     this.#busy = true;
     try {
       await ask(path, { ...choice.body, by });
+      this.decided = true;
       this.#finish(`${choice.done} by ${by}.`, "good");
     } catch (error) {
       const answered = error instanceof Refused;
@@ -90,6 +92,8 @@ class Card {
 
 export class Queue {
   #cards = new Map();
+  // Decided here and cleared, but perhaps still in a list that was read just before.
+  #cleared = [];
 
   constructor(kind, node, by) {
     Object.assign(this, { kind, by, list: h("div", {}), foot: h("div", {}) });
@@ -100,7 +104,8 @@ export class Queue {
     if (!items) return;
     const waiting = new Set(items.map(({ id }) => id));
     for (const [id, card] of this.#cards) if (!waiting.has(id)) card.gone();
-    const unseen = items.filter(({ id }) => !this.#cards.has(id));
+    this.#cleared = this.#cleared.filter((id) => waiting.has(id));
+    const unseen = items.filter(({ id }) => !this.#cards.has(id) && !this.#cleared.includes(id));
     for (const item of unseen.splice(0, CARDS - this.#cards.size)) {
       const card = new Card(this.kind, item, this.by);
       this.#cards.set(item.id, card);
@@ -113,6 +118,7 @@ export class Queue {
   clear() {
     for (const [id, card] of this.#cards) {
       if (!card.finished) continue;
+      if (card.decided) this.#cleared.push(id);
       card.node.remove();
       this.#cards.delete(id);
     }

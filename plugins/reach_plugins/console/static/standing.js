@@ -2,7 +2,7 @@
 
 import { VOLUME, chart, sparkline } from "./charts.js";
 import { h, text } from "./dom.js";
-import { group, health, isRun, slices } from "./figures.js";
+import { group, health, isToolCall, slices } from "./figures.js";
 import {
   clock, code, counted, duration, empty, link, name, number, opener, percent, pill, table, tiles, why,
 } from "./parts.js";
@@ -14,7 +14,7 @@ const rate = (part, tone) => h("span", { class: tone(part) }, percent(part));
 export function tools({ events: all, id, ...window }) {
   const events = id === undefined ? all : all.filter((event) => event.tool_name === id);
   const byTool = [...group(events, (event) => event.tool_name)]
-    .filter(([, lines]) => lines.some((line) => isRun(line) || line.event === "call"))
+    .filter(([, lines]) => lines.some(isToolCall))
     .sort(([a], [b]) => a.localeCompare(b));
   if (!byTool.length) {
     return empty("No tool calls in this window", "Success and latency are measured for the tools under ", code("tools:"),
@@ -22,18 +22,18 @@ export function tools({ events: all, id, ...window }) {
   }
   const total = health(events);
   const steps = slices(events, window);
+  const invalidTop = [0.2, 0.5, 1].find((top) => steps.every(({ invalid }) => invalid <= top));
   return [
     tiles(
-      ["Calls carried out", number(total.runs), `${number(total.failures)} failed`],
-      ["Success rate", percent(total.success), "held calls are left out", successTone(total.success)],
+      ["Tool calls", number(total.runs), `${number(total.failures)} failed`],
+      ["Success rate", percent(total.success), "a refusal counts as a failure", successTone(total.success)],
       ["Latency, p95", duration(total.p95), `median ${duration(total.p50)}`],
-      ["Invalid-call rate", percent(total.invalid), `of ${number(total.proposed)} proposed; healthy under 5%`,
-        invalidTone(total.invalid)]),
+      ["Invalid-call rate", percent(total.invalid), "healthy under 5%", invalidTone(total.invalid)]),
     h("div", { class: "charts" },
       chart("Volume", steps, VOLUME, { asBars: true }),
       chart("Success rate", steps, [["success", "Succeeded", "good"]], { format: percent, top: 1 }),
       chart("Latency", steps, [["p95", "p95", "warn"], ["p50", "Median", "info"]], { format: duration }),
-      chart("Invalid-call rate", steps, [["invalid", "Invalid", "warn"]], { format: percent, top: 1 })),
+      chart("Invalid-call rate", steps, [["invalid", "Invalid", "warn"]], { format: percent, top: invalidTop })),
     table([
       ["Tool", ({ tool }) => link("tools", tool)],
       ["Over time", ({ lines }) => sparkline(slices(lines, window)), "wide"],
@@ -48,14 +48,15 @@ export function tools({ events: all, id, ...window }) {
 }
 
 export function breakers({ events, lists }) {
-  if (!lists.breakers?.length) {
+  if (!lists.breakers) return null;
+  if (!lists.breakers.length) {
     return empty("No breaker has seen a call yet", "A route gets one with the first call of a declared tool.");
   }
   const changes = events.filter(({ event }) => event === "breaker");
   const last = ({ route, tool }) => changes.findLast((change) => change.route === route && change.tool_name === tool);
   const state = (each) => [pill(each.open ? "open" : "closed"), last(each)?.shadow && pill("shadow", "outline")];
   const effect = (each) =>
-    !each.open ? "Calls pass" : last(each)?.shadow ? "Calls would be refused" : "Failing tools are refused until a test call succeeds";
+    each.open ? `Failing tools ${last(each)?.shadow ? "would be" : "are"} refused until a test call succeeds` : "Calls pass";
   return table([
     ["Route", ({ route }) => name(route)],
     ["Covers", ({ tool }) => (tool ? name(tool) : "All its tools")],
@@ -66,7 +67,8 @@ export function breakers({ events, lists }) {
 }
 
 export function jobs({ lists }) {
-  if (!lists.jobs?.length) return empty("No jobs", "A tool with ", code("job:"), " in the policy shows here while it runs, and for a day after.");
+  if (!lists.jobs) return null;
+  if (!lists.jobs.length) return empty("No jobs", "A call of a tool with ", code("job:"), " in the policy shows here.");
   const words = (value) => text(value == null || typeof value === "string" ? value : JSON.stringify(value));
   return table([
     ["Started", (job) => clock(job.time), "time"],
@@ -78,7 +80,14 @@ export function jobs({ lists }) {
   ], lists.jobs.toReversed());
 }
 
-const WOULD = { refused: "Refused", held: "Held for approval", mended: "Mended", cached: "Served from cache", repeat: "Merged a repeat", open: "Opened the breaker" };
+const WOULD = {
+  refused: "Refused",
+  held: "Held for approval",
+  mended: "Mended",
+  cached: "Served from cache",
+  repeat: "Merged a repeat",
+  open: "Opened the breaker",
+};
 
 export function shadow({ events }) {
   const lines = events.filter((event) => event.shadow && event.status !== "closed");
@@ -93,9 +102,9 @@ export function shadow({ events }) {
   const would = ({ event, status }) => WOULD[status] ?? `${event}: ${status}`;
   return [
     tiles(
-      ["Would be refused", number(calls("refused")), "calls", calls("refused") ? "bad" : null],
-      ["Would be held", number(calls("held")), "calls, for a person's word", calls("held") ? "warn" : null],
-      ["Would be mended", number(calls("mended")), "calls"],
+      ["Would be refused", number(calls("refused")), "by a guard or a limit", calls("refused") ? "bad" : null],
+      ["Would be held", number(calls("held")), "for a person's approval", calls("held") ? "warn" : null],
+      ["Would be mended", number(calls("mended")), "before being sent"],
       ["Other changes", number(others), "edits, merges and cache hits"]),
     table([
       ["Would have", ({ last }) => opener(last, would(last))],
