@@ -25,8 +25,8 @@ log = logging.getLogger("reach")
 AdminHandler = Callable[[Mapping[str, Any]], Awaitable[Any]]
 # Takes a request, whole, and the path's parameters.
 OpenHandler = Callable[[Request, Mapping[str, str]], Awaitable[Result]]
-# Takes the rest of the path, and who is asking.
-DoorHandler = Callable[[str, Caller], Awaitable[Result]]
+# Takes the rest of the path, who is asking, and the JSON body.
+DoorHandler = Callable[[str, Caller, Mapping[str, Any]], Awaitable[Result]]
 
 
 class AdminError(Exception):
@@ -45,7 +45,7 @@ class Journal(Protocol):
         """Write the line now, and say whether it is out of this process."""
 
     def recent(self, after: int = 0) -> tuple[int, list[bytes]]:
-        """The latest few megabytes of lines, or those since an earlier answer's number; and the number for next time."""
+        """A number to give as `after` next time, and the lines since then, of the latest few megabytes."""
 
 
 class Engine(Protocol):

@@ -32,7 +32,7 @@ def whose(job: Job) -> dict[str, Any]:
     return {"session": job.caller.session, "actor": job.caller.actor, "trace_id": job.caller.trace}
 
 
-async def door(board: Board, job_id: str, caller: Caller) -> Result:
+async def door(board: Board, job_id: str, caller: Caller, body: Mapping[str, Any]) -> Result:
     try:
         job = await board.job(job_id) if re.fullmatch("[0-9a-f]{32}", job_id) else None
         if job is None or job.caller.actor != caller.actor:

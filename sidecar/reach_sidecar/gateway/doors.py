@@ -36,10 +36,8 @@ async def handle(visit: Visit) -> None:
     door, _, rest = request.target.partition("?")[0].rstrip("/").partition("/")
     if door == "mcp" and request.method != "POST":
         return await visit.exchange.send(Result(status=405, headers=Headers({"Allow": "POST"})))
-    if handler := visit.parts.services.doors.get((request.method, door)):
-        result = await handler(unquote(rest), await visit.caller())
-        return await _reply(visit, Call(None, _LISTING), result)
-    if request.method != "POST" or door not in ("tools", "mcp"):
+    handler = visit.parts.services.doors.get((request.method, door))
+    if not handler and (request.method != "POST" or door not in ("tools", "mcp")):
         return await refuse(visit, Refusal("unmatched", f"Not carried out: {_NO_DOOR}.", _NO_DOOR))
     try:
         body = jsontext.load_arguments(encodings.decoded(request.headers, await visit.exchange.read()) or b"{}")
@@ -51,6 +49,9 @@ async def handle(visit: Visit) -> None:
                 Result.of(mcp.error(None, -32700, f"The request is unusable: {error}."), 400)
             )
         return await refuse(visit, refusal_for(error, "The request's body", "invalid_arguments"))
+    if handler:
+        result = await handler(unquote(rest), await visit.caller(lambda: body), body)
+        return await _reply(visit, Call(None, _LISTING), result)
     return await (_mcp(visit, body) if door == "mcp" else _http(visit, unquote(rest), body))
 
 
