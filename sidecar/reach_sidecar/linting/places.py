@@ -36,7 +36,8 @@ def of_plugins(policy: Policy, file: str) -> Iterator[Remark]:
     for entry in policy.tools.values():
         places += [route.places[entry] for route in ([policy.routes[entry.tool.route]] if entry.tool.route else hosts)]
     for place in places:
-        subject = Subject(place.route.route, place.tool, tools, place.outcome and place.outcome.retryable, place.shadow)
+        retryable = place.outcome.retryable if place.outcome else None
+        subject = Subject(place.route.route, place.tool, tools, retryable, place.shadow)
         for plugin in plugins:
             asked = [_settings(plugin, route.places[place.entry]) for route in models]
             for finding in (

@@ -11,18 +11,21 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 _SENTENCE_END = re.compile(r"[.!?;]\s|[。！？；]|\n\s*(?=[-*•#\n]|\d+[.)]|[A-Z][a-z ]{2,20}:)")
 _CLAUSE_END = re.compile(r"[,，:：(（—]|\bbut\b")
 _EN_NOT = r"(?:\b(?:not|never|cannot|avoid|no need to)|n't)"
-_ZH_NOT = r"(?:不要|不得|不可|不能|不应该?|不该|不必|不用|不宜|不建议|不需要?|无需|无须|禁止|严禁|避免|勿|(?<![识类级性区分特个差])别)"
+_ZH_NOT = r"(?:不(?:[要得可能应该必用宜需]|建议)|无[需须]|禁止|严禁|避免|勿|(?<![识类级性区分特个差])别)"
 _WHEN = r"(?:when(?:ever)?|if|for|to|after|before|once|only|first|during|as soon as|in case|on)\b"
 
 _USE = _any_of(
     rf"\b(?:use|call|invoke|choose|pick|prefer|run) (?:it|this|me)\b(?: \w+){{0,3}}? {_WHEN}",
     rf"(?:^\W*|[,:] |\b(?:only|always|please|should|must) )(?:use|call|invoke)(?: \w+){{0,3}}? {_WHEN}",
-    rf"\b(?:used|useful|helpful|best|ideal|suitable|intended|meant|good|perfect|be (?:called|invoked)) {_WHEN}",
+    rf"\b(?:useful|helpful|best|ideal|suitable|intended|meant|good|perfect) {_WHEN}",
+    rf"(?:^\W*|\b(?:is|be|best) (?:\w+ly )?)(?:used|called|invoked)(?: \w+ly)? {_WHEN}|\bonly when\b",
     r"\bwhen to use\b|\buse cases?\b|^\W*(?:for|only (?:for|when|if|after)) ",
     r"\b(?:when(?:ever)?|if|once|after) (?:the |an? )?(?:user|customer|caller|someone|you)s?\b",
     r"\b(?:when(?:ever)?|if|for|to)\b.{1,120}\b(?:use|call) (?:it|this)\b",
     r"[时后前][，,]?\s*[才再请可以应该需要就即必须优先]{0,4}(?:使用|调用|选用|用)",
-    r"适用|适合|用于|用来|使用场景|使用时机|何时使用|[仅只][在当限]|(?:当|如果|若)(?:用户|客户|顾客|你|需要)",
+    # A bare 用于 says what a tool does, as most Chinese descriptions begin.
+    r"适用于|适用.{0,2}[：:]|(?:^|[，,：:]\s*|[工具口最仅只])适[用合]|用于.{0,40}(?:时|场景|情况下?)(?:[，,]|$)",
+    r"使用场景|使用时机|何时使用|[仅只][在当限]|(?:当|如果|若)(?:用户|客户|顾客|你|需要)",
     r"(?:使用|调用|用)[本此该这]个?(?:工具|接口|函数)",
 )
 _DO_NOT_USE = _any_of(
@@ -33,15 +36,16 @@ _DO_NOT_USE = _any_of(
 )
 # These rule cases out too, and may say when to use it in the same breath.
 _LIMITS = _any_of(
-    r"\b(?:instead|unless|rather than)\b|\bonly (?:use|call|for|when|if|after|once)\b|\b(?:use|call)(?: \w+){0,2} only\b",
-    r"\b(?:does not|doesn't|cannot|can't|will not|won't) (?!retry|exist|be found)\w",
+    r"\b(?:use|call|see|prefer|try)\b.{0,80}\b(?:instead|unless|rather than)\b|^\W*instead\b",
+    r"\bonly (?:use|call|for|when|if|after|once)\b|\b(?:use|call)(?: \w+){0,2} only\b",
+    r"(?:^\W*|\b(?:it|this|tool|function|but|and) )(?:does not|doesn't|cannot|can't|will not|won't) (?!retry|exist)",
     r"\b(?:for|to|if|otherwise)\b.{0,80}\b(?:use|call|see|prefer) (?:the )?`?[a-z0-9]+_\w+",
     r"改用|换用|而不是|而非|除非|不支持|不能|无法用|不负责|不处理|[仅只][在当限用适]|才能?(?:使用|调用)",
     r"[请应]该?(?:使用|调用|用)\s*`?[a-z]\w+",
 )
 _RETURNS = _any_of(
     r"\b(?:returns|returned|returning|outputs|yields|responds with|replies with|answers with|gives back)\b",
-    r"(?:^\W*|\b(?:and|will|then) |[,:] ?)(?:return|output|gives)\b|\b(?:result|response)s?:|->|→",
+    r"(?:^\W*|\b(?:and|will|can|then) |[,:] ?)(?:return|output|gives)\b|\b(?:result|response)s?:|->|→",
     r"\b(?:result|response|output|answer|reply)s? (?:is|are|has|have|holds?|contains?|includes?|lists?|will)\b",
     r"返回|输出|回传|(?:结果|响应)中?(?:[为是含有：:]|包[含括])",
 )
@@ -61,7 +65,8 @@ _ORDER = (
     r"you (?:should|must|may|can)|(?:safe|free|sure|ok|okay|fine|need|have|remember) to) |- )(?:\w+ly )?"
 )
 _THIS_CALL = r"(?: (?:it|this(?: \w+)?|the (?:same )?(?:call|request|tool|operation|query)))?"
-_HOW = r"(?=\W*$| (?:up|at|until|after|with|on|upon|if|when|once|twice|later|in|again|as|an? few|several|\w+ly|\d+|\w+ times)\b)"
+_OFTEN = r"once|twice|again|an? few|several|\d+|\w+ times"
+_HOW = rf"(?=\W*$| (?:up|at|until|after|with|on|upon|if|when|later|in|as|\w+ly|{_OFTEN})\b)"
 _RETRY = _any_of(
     rf"{_ORDER}(?:re-?try{_THIS_CALL}{_HOW}|(?:try|attempt){_THIS_CALL} (?:again|once more)|keep (?:re)?trying)",
     r"\b(?:should|must|can|may) be (?:safely )?retried\b",

@@ -69,14 +69,15 @@ def declared_crowding(tools: Sequence[Described]) -> Iterator[Remark]:
 
 def names(tools: Sequence[Described]) -> Iterator[Remark]:
     firsts: dict[str, Described] = {}
-    for tool in (tool for tool in tools if not is_glob(tool.name)):
+    for tool in (tool for tool in tools if tool.offered or not is_glob(tool.name)):
         declared = tool.entry and tool.entry.tool.name == tool.name
         spot = tool.spot_of() if declared else tool.spot
         own = tool.name.removeprefix(f"{tool.offered.namespace}.") if tool.offered else tool.name
         if not _SNAKE_CASE.fullmatch(own):
             better = _snake(own) if own.isascii() and _SNAKE_CASE.fullmatch(_snake(own)) else "get_order"
             yield Remark(spot, tool.name, found("snake-case", name=better))
-        if (first := firsts.setdefault(re.sub(r"[\W_]", "", tool.name).casefold(), tool)).name != tool.name:
+        letters = re.sub(r"[\W_]", "", tool.name).casefold()
+        if (first := firsts.setdefault(letters or tool.name, tool)).name != tool.name:
             yield Remark(spot, tool.name, found("duplicate-name", other=first.name, place=first.spot))
         if _WRITE.match(_snake(own)) and not (tool.entry and tool.entry.tool.effect):
             yield Remark(spot, tool.name, found("undeclared-write"))
