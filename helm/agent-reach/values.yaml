@@ -79,4 +79,24 @@ podMonitor:
   interval: 30s
   labels: {}
 
+dashboard:
+  # A ConfigMap for Grafana's dashboard sidecar, which finds it by these labels.
+  enabled: true
+  labels: {grafana_dashboard: "1"}
+
+alerts:
+  # Needs the Prometheus Operator, and podMonitor or a scrape of your own that adds `namespace` and `pod`.
+  enabled: false
+  labels: {}
+  # Names of alerts to leave out.
+  disabled: []
+  # One of 10, 15, 25, 50 and 100.
+  sessionCalls: 10
+  # A surge is this many times the last hour's rate, and at least this many calls a minute.
+  surgeFactor: 3
+  surgeCallsPerMinute: 30
+  # The share of a tool's calls that are invalid, over 30 minutes with at least `invalidMinCalls`.
+  invalidRate: 0.15
+  invalidMinCalls: 20
+
 clusterDomain: cluster.local

@@ -152,7 +152,7 @@ class Call(msgspec.Struct, eq=False):
     @property
     def delegate(self) -> Caller:
         """The caller for work that this call hands to another agent: the same, in a session of its own."""
-        return msgspec.structs.replace(self.caller, session=f"handoff-{self.id}")
+        return msgspec.structs.replace(self.caller, session=f"handoff-{self.id}", span=self.id)
 
     def event(self, event: str, status: str, **fields: Any) -> Event:
         known = self.schema is not None or (self.tool is not None and self.tool.name == self.name)

@@ -22,6 +22,9 @@ class Caller(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     roles: tuple[str, ...] = ()
     # Numbers that go along when work is handed to another agent, such as how deep it is and what it may spend.
     carried: tuple[tuple[str, float], ...] = ()
+    # The span of `trace` that this work is a child of, and whether the agent records that trace.
+    span: str | None = None
+    sampled: bool = True
 
     def traced(self, trace: str) -> "Caller":
         return Caller(self.session, self.actor, trace, self.roles, self.carried)
@@ -32,7 +35,7 @@ class Caller(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     def headers(self) -> dict[str, str]:
         """What tells another sidecar, or an agent that traces, whose work this is."""
         found = {
-            "traceparent": self.trace and f"00-{self.trace}-{new_id()}-01",
+            "traceparent": self.trace and f"00-{self.trace}-{self.span or new_id()}-{self.sampled:02d}",
             "Reach-Session": self.session,
             "Reach-Actor": self.actor,
             "Reach-Carry": write_numbers(dict(self.carried)),

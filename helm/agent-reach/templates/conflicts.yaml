@@ -9,7 +9,7 @@
 {{- if and .existingSecret (or .adminToken .hashKey .externalStoreUrl .valkey.password) }}
 {{- fail "existingSecret takes the place of adminToken, hashKey, externalStoreUrl and valkey.password: put them in that Secret" }}
 {{- end }}
-{{- range list "agent-reach-policy" "agent-reach-injector" "agent-reach-check" }}
+{{- range list "agent-reach-policy" "agent-reach-injector" "agent-reach-check" "agent-reach-dashboard" }}
 {{- if hasKey $.Values.policies . }}
 {{- fail (printf "policies.%s: the chart uses that name; choose another, or set `policy` for the default policy" .) }}
 {{- end }}

@@ -26,6 +26,7 @@ class Expected(list[tuple[str, Caller]]):
             return given
         # If it could be either of two, it is nobody's, but is still bound by what the latest one carries.
         own = found[0] if len(found) == 1 else Caller()
-        session, trace = given.session or own.session, given.trace or own.trace
-        known = Caller(session, given.actor or own.actor, trace, given.roles or own.roles, found[-1].carried)
+        session, actor, roles = given.session or own.session, given.actor or own.actor, given.roles or own.roles
+        traced = given if given.trace else own
+        known = Caller(session, actor, traced.trace, roles, found[-1].carried, traced.span, traced.sampled)
         return known.carrying(**dict(given.carried))

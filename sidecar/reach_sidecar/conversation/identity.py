@@ -12,7 +12,7 @@ from reach_sidecar.fields import MISSING
 from reach_sidecar.policy.spec import IdentitySpec, SourceSpec
 
 MAX_CHARS = 256
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?:(?!0{16})([0-9a-f]{16})-[0-9a-f]([0-9a-f]))?")
 
 
 def _name(value: Any) -> str | None:
@@ -28,8 +28,9 @@ def from_headers(headers: Mapping[str, str]) -> Caller:
     if not (session or actor or trace or numbers):
         return NOBODY
     parent = _TRACEPARENT.match(trace or "")
+    trace, span, flags = parent.groups() if parent else (None, None, None)
     carried = tuple(read_numbers(numbers).items()) if numbers else ()
-    return Caller(_name(session), _name(actor), parent[1] if parent else None, (), carried)
+    return Caller(_name(session), _name(actor), trace, (), carried, span, not flags or flags in "13579bdf")
 
 
 async def identify(
@@ -61,4 +62,6 @@ async def identify(
         given.trace,
         tuple(filter(None, map(_name, roles[:MAX_CHARS]))),
         given.carried,
+        given.span,
+        given.sampled,
     )

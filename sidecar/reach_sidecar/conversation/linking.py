@@ -166,9 +166,10 @@ class Links:
         else:
             call.linking = "model call"
             own = entry.caller
-            session, trace = given.session or link.session, given.trace or own.trace
+            session, traced = given.session or link.session, given if given.trace else own
             actor, roles = given.actor or own.actor, given.roles or own.roles
-            call.caller = Caller(session, actor, trace, roles, given.carried or own.carried)
+            carried = given.carried or own.carried
+            call.caller = Caller(session, actor, traced.trace, roles, carried, traced.span, traced.sampled)
 
         def finish(state: State) -> None:
             def mark(rows: _Rows) -> None:

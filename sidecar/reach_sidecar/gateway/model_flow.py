@@ -36,7 +36,7 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     editor = Editor(request, history, state, known, parts.memory, parts.services.clock.now())
     chain = visit.route.places[None].chain(parts.services)
     turn = Turn(visit.route.route, request.messages, request.tools, request.model)
-    turn.caller = Caller(state.session, given.actor, state.trace, given.roles, given.carried)
+    turn.caller = Caller(state.session, given.actor, state.trace, given.roles, given.carried, given.span, given.sampled)
     turn.observe = chain.observe
     turn.fresh, turn.tools_fixed, turn.kept = editor.fresh, editor.tools_fixed, state.kept or {}
     turn.minted, turn.since, turn.continues = given.session is None, state.since, known
