@@ -228,7 +228,7 @@ def test_markup_in_a_tool_name_or_a_session_is_text(scene):
     expect(page.get_by_role("dialog").get_by_role("heading")).to_contain_text(MARKUP)
     page.get_by_role("dialog").get_by_role("link", name=session).click()
     expect(page.locator("#title")).to_have_text(f"Session {session}")
-    expect(page.locator("#view li").first).to_contain_text(MARKUP)
+    expect(page.locator("#view li", has_text="Model's call")).to_contain_text(MARKUP)
     scene.go("Tool health").get_by_role("link", name=MARKUP).click()
     expect(page.locator("#title")).to_contain_text(MARKUP)
     expect(page.locator("main img, dialog img")).to_have_count(0)
