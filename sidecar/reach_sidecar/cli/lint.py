@@ -40,6 +40,8 @@ def lint(
         raise SystemExit(1) from None
     except RecordingError as error:
         raise click.BadParameter(str(error), param_hint="--recording") from None
+    for warning in policy.warnings:
+        click.echo(f"{file}:{warning.line}: warning: {warning.message}", err=True)
     language = language or policy.wording.language
     if as_json:
         click.echo(json.dumps([remark.as_json(language) for remark in remarks], indent=2))

@@ -219,3 +219,7 @@ def test_a_plugin_must_name_its_rules():
 
     with pytest.raises(PluginError, match="lint_rules"):
         Catalogue.of({"nameless": Nameless()})
+
+
+def test_the_warnings_of_check_go_to_stderr():
+    assert "warning: openai suggests a model" in run(changed({"routes.0.kind": None})).stderr
