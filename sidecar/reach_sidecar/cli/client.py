@@ -30,16 +30,24 @@ def flags() -> dict[str, Any]:
     return context.params | inherited
 
 
-def ask(path: str, body: dict[str, Any] | None = None) -> Any:
-    given = flags()
-    (host, port), file = given["admin"], Path(given["state"]) / "admin.token"
+def token() -> str:
+    file = Path(flags()["state"]) / "admin.token"
     try:
-        token = os.environ.get("REACH_ADMIN_TOKEN") or file.read_text()
+        return (os.environ.get("REACH_ADMIN_TOKEN") or file.read_text()).strip()
     except OSError as error:
         raise click.ClickException(f"cannot read {file}: {error.strerror}; give --state or REACH_ADMIN_TOKEN") from None
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}{path}"
+
+
+def base_url() -> str:
+    host, port = flags()["admin"]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def ask(path: str, body: dict[str, Any] | None = None) -> Any:
+    host, port = flags()["admin"]
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"Authorization": f"Bearer {token.strip()}"})
+    request = urllib.request.Request(base_url() + path, data, {"Authorization": f"Bearer {token()}"})
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=15) as reply:
             return json.load(reply)
