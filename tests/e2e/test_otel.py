@@ -12,7 +12,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
-from reach_sidecar.testing import Say, ScriptedModel, Use
+from reach_sidecar.conversation.identity import from_headers
+from reach_sidecar.testing import Say, ScriptedModel, Use, a_call
 from reach_sidecar.testing.process import eventually
 from reach_sidecar.testing.server import Server
 from tests.support import wire
@@ -137,6 +138,12 @@ def test_only_what_is_sampled_is_sent(start, receiver):
     assert [(name, span.trace_id.hex()) for name, span in receiver.spans().items()] == [
         ("execute_tool first", "1" * 32)
     ]
+
+
+@pytest.mark.parametrize("flags", ["00", "01"])
+def test_work_handed_to_another_agent_stands_under_the_call_and_keeps_the_sampling(flags):
+    call = a_call(caller=from_headers({"traceparent": f"00-{TRACE}-{PARENT}-{flags}"}))
+    assert call.delegate.headers()["traceparent"] == f"00-{TRACE}-{call.id}-{flags}"
 
 
 def test_the_policys_endpoint_comes_first_and_odd_names_do_not_spoil_a_batch(start, receiver):

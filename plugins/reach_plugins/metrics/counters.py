@@ -7,8 +7,7 @@ from typing import NamedTuple
 from prometheus_client.core import CounterMetricFamily, Metric
 
 Labels = tuple[str, ...]
-_SUCCEEDED = ("ok", "replayed", "cached")
-_OUTCOMES = ("first_attempt", "after_retry", "failed", "held", "abandoned")
+_OUTCOMES = ("first_attempt", "after_retry", "failed", "refused", "held", "replayed", "cached", "abandoned")
 _STAGES = {"call": "proposed", "result": "executing"}
 _BY_EVENT = {"turn": "reach_turns", "call": "reach_proposed_calls", "result": "reach_executed_calls"}
 _COMMON = ("route", "tool", "status", "code", "plugin", "mode")
@@ -18,7 +17,7 @@ _FAMILIES = {
     "reach_executed_calls": ("Tool calls and other requests on a route.", _COMMON),
     "reach_events": ("Every other event: verdicts in shadow, retries, plugin failures and more.", ("event", *_COMMON)),
     "reach_tool_calls": ("Executed tool calls, by how they ended.", ("route", "tool", "outcome")),
-    "reach_tool_failures": ("Failed tool calls, by refusal code or HTTP status.", ("route", "tool", "reason")),
+    "reach_tool_failures": ("Failed and refused tool calls, by code or HTTP status.", ("route", "tool", "reason")),
     "reach_checked_calls": ("Tool calls, by whether they were valid as made.", ("route", "tool", "stage", "valid")),
 }
 
@@ -43,7 +42,7 @@ def finds_fault(code: str | None, plugin: str | None) -> bool:
 
 
 def _outcome(kind: Kind) -> str:
-    if kind.status in _SUCCEEDED:
+    if kind.status == "ok":
         return "after_retry" if kind.retried else "first_attempt"
     return kind.status if kind.status in _OUTCOMES else "failed"
 
@@ -71,7 +70,7 @@ def _shares(kind: Kind, count: int) -> Iterator[tuple[str, Labels, int]]:
         outcome = _outcome(kind)
         for each in _OUTCOMES:
             yield "reach_tool_calls", (*place, each), count if each == outcome else 0
-        if outcome == "failed":
+        if outcome in ("failed", "refused"):
             yield "reach_tool_failures", (*place, _reason(kind)), count
 
 

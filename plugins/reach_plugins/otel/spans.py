@@ -8,6 +8,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import (
     Link,
     NonRecordingSpan,
@@ -93,7 +94,8 @@ class Spans:
         trace, sampled = self._ids.trace, caller.sampled
         if not caller.span:
             # The trace began here, so a child is kept when its root is.
-            sampled = self._provider.sampler.should_sample(Context(), trace, "").decision.is_sampled()
+            root = self._provider.sampler.should_sample(Context(), trace, "")
+            sampled = root.decision is Decision.RECORD_AND_SAMPLE
         above = SpanContext(trace, int(parent, 16), parent == caller.span, TraceFlags(sampled))
         return set_span_in_context(NonRecordingSpan(above), Context())
 
