@@ -1,7 +1,7 @@
 """Finds all the lines of one call: both its halves, and its turn, approvals, repeats and steps."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from reach_sidecar.reports.lines import AuditError, Head
@@ -33,7 +33,8 @@ class Line(Head, kw_only=True):
     @property
     def at(self) -> datetime:
         """A turn's line is written at its end, but the story has it where it began."""
-        return self.time - timedelta(milliseconds=self.duration_ms or 0) if self.event == "turn" else self.time
+        taken = self.duration_ms if self.event == "turn" else None
+        return self.time.astimezone(UTC) - timedelta(milliseconds=taken or 0)
 
 
 def resolve(prefix: str, lines: Iterable[Line]) -> str:

@@ -1,6 +1,7 @@
 """A report as text. Two periods stand side by side, as `before → after`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC
 from typing import Any
 
 from rich.cells import cell_len
@@ -131,7 +132,9 @@ def text(report: Json, clean: Callable[[str], str]) -> Iterator[str]:
     periods = report["periods"]
     yield f"{report['lines']:,} audit lines read, {report['skipped']:,} other or torn lines skipped."
     for period in periods:
-        span = period["first"] and " to ".join(f"{period[end]:%Y-%m-%d %H:%M:%S}" for end in ("first", "last"))
+        span = period["first"] and " to ".join(
+            f"{period[end].astimezone(UTC):%Y-%m-%d %H:%M:%S}" for end in ("first", "last")
+        )
         yield f"{period['name'].title() if len(periods) > 1 else 'Period'}: {f'{span} UTC' if span else 'no lines'}"
     for title, head, rows, words in (*_tools(periods), *_tasks_and_sessions(periods)):
         yield from _table(title, head, rows, clean, words)
