@@ -71,7 +71,7 @@ class Reader(Generic[L]):
     def _lines(self, name: str, file: BufferedReader) -> Iterator[L]:
         decode = self._decode
         for texts in self._batches(name, file):
-            for text in texts:
+            for text in filter(None, texts):
                 try:
                     line: L | None = decode(text)
                 except (ValueError, RecursionError):
@@ -104,7 +104,7 @@ class Reader(Generic[L]):
         try:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
             while chunk := stream.read1(CHUNK):
-                whole, _, rest = (rest + chunk).rpartition(b"\n")
+                whole, _, rest = (rest + chunk.replace(b"\r", b"\n")).rpartition(b"\n")
                 if len(rest) > MAX_LINE:
                     rest = b"too long"
                 yield self._wanted(whole)
