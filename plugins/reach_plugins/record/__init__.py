@@ -40,6 +40,7 @@ class Record:
     # Ahead of all others, to see requests before they are mended, and never with credentials.
     rank = 1
     Settings = Recording
+    in_replay = False
 
     def __init__(self) -> None:
         self._writer: Writer | None = None
@@ -136,7 +137,7 @@ class Record:
 
 def _is_the_agents(call: Call) -> bool:
     """False for a request to a model, for MCP's own messages, and for what the sidecar does by itself."""
-    return not (call.own or call.parent or call.served) and (call.name is not None or call.route.kind == "http")
+    return not (call.own or call.parent or call.is_lookup) and (call.name is not None or call.route.kind == "http")
 
 
 def _exchange(call: Call) -> "Exchange":

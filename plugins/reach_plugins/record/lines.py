@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -78,6 +79,7 @@ class Lines:
             "roles": turn.caller.roles or None,
             "model": redactor.text(turn.model),
             "tools": _name_of(turn) if turn.tools else None,
+            "hidden": sorted(turn.dropped & {call.name for message in rounds for call in message.calls}) or None,
         } | (content if redactor.lessons == lessons else said())
 
     def request(self, exchange: Exchange, redactor: Redactor) -> Iterator[Line]:
@@ -93,6 +95,8 @@ class Lines:
             "code": exchange.code,
             "failed": exchange.failed or None,
             "session": session and redactor.text(session),
+            "actor": call.caller.actor and redactor.text(call.caller.actor),
+            "roles": call.caller.roles or None,
             "call_id": call.link.call_id if call.link and not call.link.ambiguous else None,
         } | (asked if redactor.lessons == lessons else _asked(exchange, redactor))
 
@@ -132,13 +136,15 @@ def _message(message: Message, redactor: Redactor) -> Line:
 def _asked(exchange: Exchange, redactor: Redactor) -> Line:
     call, request = exchange.call, exchange.request
     found = {"arguments": redactor.value(exchange.arguments)}
+    if call.changed and isinstance(call.arguments, dict):
+        found["mended"] = redactor.value({name: call.arguments.get(name) for name in sorted(call.changed)})
     if call.errand or request is None:
-        return found | {"door": True}
+        return found | {"door": True, "served": call.served or None}
     path, _, query = request.target.partition("?")
     prefix = urlsplit(call.route.upstream).path
     segments = (path[len(prefix) :] if path.lower().startswith(prefix.lower()) else path).split("/")
     found |= {"method": request.method, "query": redactor.value(_form(query)) or None}
-    found["path"] = "/".join(map(lambda *pair: _segment(*pair, redactor), segments, ["", *segments]))
+    found["path"] = "/".join(_segment(segment, before, redactor) for before, segment in pairwise(["", *segments]))
     encoding, body = _body(exchange.body, request.headers)
     if call.route.kind == "mcp":
         return found | {"mcp": str(body["params"]["name"]) if encoding == "json" and call.name != "?" else call.name}

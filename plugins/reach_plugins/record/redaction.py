@@ -90,7 +90,7 @@ class Redactor:
             return [self.schema(item) for item in schema]
         if not isinstance(schema, dict):
             return self.text(schema) if isinstance(schema, str) else schema
-        found = {
+        found: dict[str, Any] = {
             key: item if key == "pattern" and type(item) is str else self.schema(item) for key, item in schema.items()
         }
         for name, part in schema["properties"].items() if isinstance(schema.get("properties"), dict) else ():

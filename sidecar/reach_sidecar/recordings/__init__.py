@@ -80,6 +80,8 @@ class Turn(msgspec.Struct, frozen=True, tag="turn"):
     rounds: tuple[Message, ...] | None = None
     # The id of a `Tools` line.
     tools: str | None = None
+    # Tools that the model called although the policy had taken them out of its list.
+    hidden: tuple[str, ...] = ()
     model: str = ""
     actor: str | None = None
     roles: tuple[str, ...] = ()
@@ -121,10 +123,16 @@ class Request(msgspec.Struct, frozen=True, tag="request"):
     arguments: Any = None
     # True if it came to one of the sidecar's doors. Only `tool` and `arguments` then say what was asked.
     door: bool = False
+    # True if that was the model's own call of a tool that the sidecar offered it. Its turn's line comes after it.
+    served: bool = False
+    # The arguments that the sidecar mended, with their new values.
+    mended: dict[str, Any] = {}
     # The `Reach-Code`, if the sidecar refused it or answered it.
     code: str | None = None
     failed: bool = False
     session: str | None = None
+    actor: str | None = None
+    roles: tuple[str, ...] = ()
     # The id of the model's call that it carries out, if the sidecar linked the two.
     call_id: str | None = None
     time: float = 0

@@ -1,0 +1,1 @@
+"""Runs recorded conversations through a policy again, and compares the calls that come out."""
