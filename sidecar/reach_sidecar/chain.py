@@ -181,6 +181,8 @@ class Chain:
                 # The call may yet be passed on, so the guards that follow must have their say.
                 judgement = judgement if judgement.stop else Judgement(verdict, step.plugin)
             else:
+                if judgement.mended:
+                    call.report("verdict", "mended", plugin=judgement.plugin, reason=judgement.mended)
                 return Judgement(verdict, step.plugin)
         return judgement
 

@@ -16,8 +16,6 @@ MAX_TOOLS = 500
 MAX_NAME = 100
 MAX_FAULTED = 10_000
 SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-# The breaker's probes, which no agent makes.
-PROBES = "breaker-probe"
 
 
 class Metrics(Collector):
@@ -60,7 +58,7 @@ class Metrics(Collector):
                 self._call_seconds[route, tool].add(event.duration)
             if status == "error" and details:
                 http_status = details.get("http_status")
-            if session and tool and session != PROBES and not (details and "parent_id" in details):
+            if session and tool and not (details and ("parent_id" in details or "own" in details)):
                 used = self._sessions.touch(session, self._now() + settings.session_idle)
                 if not used.at_model:
                     self._sessions.count_call(used)

@@ -143,6 +143,8 @@ class Execution:
             details |= {"link": call.linking, "link_id": call.link.id if call.link else None}
         if call.parent:
             details["parent_id"] = call.parent
+        if call.own:
+            details["own"] = True
         call.report(
             event,
             status_of(call, result),

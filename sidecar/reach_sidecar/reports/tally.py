@@ -23,6 +23,7 @@ class Details(msgspec.Struct, gc=False):
     link: str | None = None
     link_id: str | None = None
     parent_id: str | None = None
+    own: bool = False
     http_status: int | None = None
     input_tokens: int = 0
     output_tokens: int = 0
@@ -136,6 +137,8 @@ class Tally:
         return twins.pop() if twins else own_id
 
     def _executed(self, line: Line, period: Period) -> None:
+        if line.details and line.details.own:
+            return
         if not (line.tool_name and line.id):
             if line.status == "refused":
                 period.tool(NO_TOOL)[self._label("refused", line.code)] += 1

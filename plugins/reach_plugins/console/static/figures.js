@@ -38,6 +38,8 @@ export function callsIn(events) {
 export function health(events) {
   const runs = events.filter(isRun);
   const failures = runs.filter((run) => !SUCCEEDED.includes(run.status));
+  // As in the report and the metrics: refusals, replays and cache hits say nothing of the service.
+  const sent = runs.filter(({ status }) => ["ok", "error", "unknown"].includes(status));
   const made = events.filter((event) => isToolCall(event) && !event.details?.link_id);
   // In shadow the call passes, and only the verdict says that it was invalid.
   const faulted = new Set(events.filter(findsFault).map(({ id, details }) => details?.link_id ?? id));
@@ -48,7 +50,7 @@ export function health(events) {
   return {
     runs: runs.length,
     failures: failures.length,
-    success: share(runs.length - failures.length, runs.length),
+    success: share(sent.filter(({ status }) => status === "ok").length, sent.length),
     invalid: share(invalid.length, made.length),
     p50: quantile(0.5),
     p95: quantile(0.95),

@@ -26,7 +26,7 @@ export function tools({ events: all, id, ...window }) {
   return [
     tiles(
       ["Tool calls", number(total.runs), `${number(total.failures)} failed`],
-      ["Success rate", percent(total.success), "a refusal counts as a failure", successTone(total.success)],
+      ["Success rate", percent(total.success), "of the calls that were sent", successTone(total.success)],
       ["Latency, p95", duration(total.p95), `median ${duration(total.p50)}`],
       ["Invalid-call rate", percent(total.invalid), "healthy under 5%", invalidTone(total.invalid)]),
     h("div", { class: "charts" },
