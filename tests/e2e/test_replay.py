@@ -47,7 +47,7 @@ def world(tmp_path_factory):
         numbered = {"type": "object", "properties": {"id": {"type": "integer"}}}
         refund = {"type": "object", "properties": {"phone": PHONE, "pin": {"type": "integer", "maximum": 9999}}}
         policy = wire.policy(
-            wire.route("model", "llm", model.url, plugins={"offer": True}),
+            wire.route("model", "llm", model.url),
             wire.route("shop", "http", f"{shop.url}/api", undeclared="pass", plugins={"credentials": {"oauth": oauth}}),
             wire.route("kb", "mcp", f"{shop.url}/mcp"),
             plugins={"record": {"file": str(recording)}, "confirm": {"webhook": hook}},
@@ -55,6 +55,14 @@ def world(tmp_path_factory):
                 "get": {"route": "shop", "http": "GET /orders/{id}", "effect": "read"},
                 "refund": {"route": "shop", "http": "POST /refunds", "effect": "write", "parameters": refund},
                 "wipe": {"effect": "write", "risk": ["irreversible"]},
+                "track": {
+                    "route": "shop",
+                    "http": "GET /parcels/{id}",
+                    "description": "Tracks a parcel.",
+                    "effect": "read",
+                    "parameters": numbered,
+                    "offer": True,
+                },
                 "note": {
                     "description": "Keeps a note.",
                     "effect": "write",
@@ -82,7 +90,7 @@ def world(tmp_path_factory):
 
 def converse(dialect, sidecar, model):
     wipe = Use("wipe", {"id": 1})
-    model.play([Use("note", {"id": 1}), [Use("get", {"id": "7"}), Use("refund", REFUND)], wipe, wipe, Say("Done.")])
+    model.play([Use("track", {"id": 1}), [Use("get", {"id": "7"}), Use("refund", REFUND)], wipe, wipe, Say("Done.")])
     agent = Conversation(dialect, f"{sidecar.url}/model", tools=tool_list(dialect, ["get", "refund", "wipe"]))
     assert len(agent.ask(f"Refund 7 in {dialect}, and call +44 20 7946 0958.")) == 2
     assert wire.send(f"{sidecar.url}/shop/orders/7").status == 200
@@ -135,7 +143,8 @@ URGENT = {"type": "object", "properties": {"urgent": {"type": "boolean"}, "to": 
     [
         ({"get": {"parameters": STRICT}}, ["calls"] * 3 + [None] * 3, "validate"),
         ({"refund": {"risk": ["money"]}}, ["calls"] * 3 + [None] * 3, "refund held"),
-        ({"note": {"risk": ["money"]}}, ["calls"] * 3 + [None, "request", None], "(served)"),
+        ({"note": {"risk": ["money"]}}, [None] * 4 + ["request", None], "+ pending_confirm"),
+        ({"track": {"parameters": STRICT | {"required": ["day"]}}}, ["calls"] * 3 + [None] * 3, "(served)"),
         ({"get": {"plugins": {"validate": False}}}, ["arguments"] * 3 + [None] * 3, "get.id"),
         ({"mail": MAIL | {"risk": ["external"]}}, [None] * 3 + ["request", None, None], "+ pending_confirm"),
         ({"mail": MAIL | {"parameters": URGENT}}, [None] * 3 + ["request", None, None], "+ sent, mended"),
@@ -202,11 +211,16 @@ def test_bad_input_exits_2_with_its_cause(tmp_path, text, cause):
 
 
 def test_a_case_file_reads_back_as_it_was_and_is_never_written_over(world, tmp_path):
-    odd = {"a": ["1e3", "007", "no", "2024-05-15", "x\n y \n", "\x1b", "中文", 1e20, 10**30, None], "1": {}, "<<": 1}
+    odd = {"a": ["1e3", "007", "no", "2024-05-15", "x\n y \n", "\x1b", "中文", 1e20, 10**30, None], "1": {}}
     suite = cases.Suite(version=1, cases=[cases.Case(name="a", turns=[cases.Turn(expect=[cases.Call("t", odd)])])])
     (path := tmp_path / "cases.yaml").write_text(cases.written(suite))
     assert reach_replay(world.recording, "--save", path).returncode == 2
     assert cases.read(path) == suite
+
+
+def test_a_quoted_key_is_never_a_merge(tmp_path):
+    (path := tmp_path / "cases.yaml").write_text(CASE.replace("id", "'<<'"))
+    assert cases.read(path).cases[0].turns[0].expect[0].arguments == {"<<": 1}
 
 
 @pytest.mark.parametrize(
