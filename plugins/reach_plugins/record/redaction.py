@@ -119,20 +119,28 @@ class Redactor:
                 yield from (found.span() for found in re.finditer(pattern, text))
         for shape in self._patterns:
             yield from (found.span("value" if "value" in shape.groupindex else 0) for found in shape.finditer(text))
-        for pair in shapes.PAIR.finditer(text):
-            kind = str(pair.lastgroup)
-            # "The token is missing" is prose.
-            is_prose = kind == "bare" and pair[kind].isalpha() and pair["sign"] != "="
-            named = self._words(pair["name"]) in self._fields or "password" in pair["name"].lower()
-            if self._is_hidden(pair["name"], _is_long(pair[kind])) and (
-                not is_prose or (named and ":" in pair["sign"])
-            ):
-                yield pair.span(kind)
+        yield from self._named(text)
         if self._personal:
             if "@" in text or "%40" in text:
                 yield from (found.span() for found in shapes.EMAIL.finditer(text))
             numbers = shapes.NUMBER.finditer(text)
             yield from (found.span() for found in numbers if shapes.is_personal(found, self._words(field)))
+
+    def _named(self, text: str) -> Iterator[Span]:
+        done = 0
+        for label in shapes.NAMED.finditer(text):
+            name, sign = label.groups()
+            if label.end() < done or not (
+                self._is_hidden(name, True) and (found := shapes.VALUE.match(text, label.end()))
+            ):
+                continue
+            kind = str(found.lastgroup)
+            # "The token is missing" is prose, and "password: sesame" is not.
+            is_word = kind == "bare" and found[kind].isalpha() and sign != "="
+            is_sure = ":" in sign and (self._words(name) in self._fields or "password" in name.lower())
+            if self._is_hidden(name, _is_long(found[kind])) and (is_sure or not is_word):
+                done = found.end()
+                yield found.span(kind)
 
 
 def _is_long(value: Any) -> bool:

@@ -26,17 +26,17 @@ KEYS = [
         r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)",
         r"(?:[Bb]earer|BEARER) +(?P<value>(?![a-z]{1,15}\b[^-_])[A-Za-z0-9._~+/-]{7,}[A-Za-z0-9_~+/-]=*)",
         r"uthorization[\"']?: *[\"']?(?:Basic|Token) +(?P<value>[A-Za-z0-9._~+/-]{8,}=*)",
-        r"eyJ[A-Za-z0-9_-]{5,2000}\.[A-Za-z0-9_-]{2,}\.[A-Za-z0-9_-]*",
+        r"(?<![A-Za-z0-9_-])eyJ[A-Za-z0-9_-]{5,2000}\.[A-Za-z0-9_-]{2,}\.[A-Za-z0-9_-]*",
         r"(?<![A-Za-z0-9])(?:sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|gsk_"
         r"|AIza|ya29\.|AKIA|ASIA)[A-Za-z0-9_-]{16,}",
         r"://[^\s/:@]{0,200}:(?P<value>[^\s/@]{1,200})@",
     )
 ]
 # A name and its value in running text: `token=abc`, `'pin': '1234'`, `my password is hunter2`.
-PAIR = re.compile(
-    r"(?<![\w-])(?P<name>[\w-]{1,64})(?:\\?[\"'])?(?P<sign> *[:=：] *| is )"
-    r"(?=(?:\\?\"(?P<double>[^\"\\\n]{1,4096})|'(?P<single>[^'\n]{1,4096})"
-    r"|(?P<bare>[^\s\"'&,;<>(){}\[\]，。]{0,4096}[^\s\"'&,;<>(){}\[\]，。.])))"
+NAMED = re.compile(r"(?<![\w-])(?P<name>[\w-]{1,64})(?:\\?[\"'])?(?P<sign> *[:=：] *| is )")
+VALUE = re.compile(
+    r"\\?\"(?P<double>[^\"\\\n]+)|'(?P<single>[^'\n]+)"
+    r"|(?P<bare>[^\s\"'&,;<>(){}\[\]，。]*[^\s\"'&,;<>(){}\[\]，。.])"
 )
 EMAIL = re.compile(r"(?<![A-Za-z0-9._%+-])[A-Za-z0-9._%+-]{1,64}(?:@|%40)(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24}")
 NUMBER = re.compile(
