@@ -37,14 +37,14 @@ RUN --mount=type=secret,id=ca-bundle,mode=0444 \
     DEBIAN_FRONTEND=noninteractive apt-get $trust install -y -qq --no-install-recommends python3-venv; \
     /usr/bin/python3 -m venv /opt/uv; \
     /opt/uv/bin/pip install --quiet --no-cache-dir "uv==${UV_VERSION}"; \
-    /opt/uv/bin/uv sync --locked --no-dev --extra valkey --extra sql --no-install-project
+    /opt/uv/bin/uv sync --locked --no-dev --all-extras --no-install-project
 COPY README.md ./
 COPY sidecar sidecar
 COPY plugins plugins
 RUN --mount=type=secret,id=ca-bundle,mode=0444 \
     set -eu; \
     [ ! -s /run/secrets/ca-bundle ] || export SSL_CERT_FILE=/run/secrets/ca-bundle; \
-    /opt/uv/bin/uv sync --locked --no-dev --extra valkey --extra sql --no-editable; \
+    /opt/uv/bin/uv sync --locked --no-dev --all-extras --no-editable; \
     chmod -R u=rwX,go=rX /opt/reach
 
 FROM system

@@ -13,6 +13,7 @@ from reach_sidecar import hookspecs
 from reach_sidecar.settings import Settings
 
 HOOKS = [name for name, value in vars(hookspecs).items() if hasattr(value, "reach_spec")]
+_FLAGS = {"default": False, "grants": False, "whole_route": False, "in_replay": True}
 # What a hook's function must be, where it matters.
 _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "lifespan": ("an async generator", inspect.isasyncgenfunction),
@@ -32,15 +33,16 @@ class PluginError(Exception):
 class Plugin:
     name: str
     guard: bool
-    default: bool
-    grants: bool
-    whole_route: bool
     settings: type[Settings]
     ranks: Mapping[str, int]
     hooks: Mapping[str, pluggy.HookImpl]
     doc: str
     key: str | None
     lint_rules: tuple[str, ...]
+    default: bool
+    grants: bool
+    whole_route: bool
+    in_replay: bool
 
     def bind(self, hook: str, passed: tuple[str, ...], **fixed: Any) -> Callable[..., Any]:
         """A hook's function, ready to be called with `passed` by position, whichever arguments it asked for."""
@@ -109,6 +111,6 @@ def _describe(name: str, instance: object, hooks: dict[str, pluggy.HookImpl]) ->
     if "lint" in hooks and not lint_rules:
         raise PluginError(f"plugin {name} has a lint hook, so it must name its rules in lint_rules")
     ranks = {hook: rank if isinstance(rank, int) else rank.get(hook, 0) for hook in hooks}
-    default, grants, whole_route = (bool(getattr(instance, f, False)) for f in ("default", "grants", "whole_route"))
+    flags = {flag: bool(getattr(instance, flag, usual)) for flag, usual in _FLAGS.items()}
     doc, key = inspect.getdoc(instance) or "", getattr(instance, "key", None)
-    return Plugin(name, kind == "guard", default, grants, whole_route, settings, ranks, hooks, doc, key, lint_rules)
+    return Plugin(name, kind == "guard", settings, ranks, hooks, doc, key, lint_rules, **flags)

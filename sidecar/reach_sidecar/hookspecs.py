@@ -8,6 +8,7 @@ A plugin is a plain class, named by its entry point in the group `reach`. It dec
     default    optional: True if it is on unless a policy turns it off
     grants     optional: True if it lends the agent access; a route with tools then denies undeclared writes
     key        optional: a key for tools, short for `plugins: {NAME: ...}`, or for its one setting of the same name
+    in_replay  optional: False if it must not run in `reach replay`
     whole_route  optional: True if, being on for one tool, its `wrap` must see all of the route, with `settings` None
     lint_rules   with a `lint` hook: the names of the rules that it reports
 

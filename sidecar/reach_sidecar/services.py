@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -67,6 +67,9 @@ class Engine(Protocol):
 
     async def call(self, name: str, arguments: Any, caller: Caller, on_behalf_of: Call | None = None) -> Result:
         """Call a declared tool through its whole chain. The result's body is whole and decompressed."""
+
+    def secrets(self) -> Iterable[str]:
+        """Every secret of the policy, to keep it out of what a plugin writes. A reload gives another object."""
 
     def rebuild(self) -> None:
         """Ask every plugin's `applies` anew, for requests from now on."""

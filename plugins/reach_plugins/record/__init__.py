@@ -2,7 +2,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -11,7 +11,6 @@ from reach_sidecar import api
 from reach_sidecar.api import Call, Event, Lru, Message, Result, Route, Send, Services, Stream, Tool, Turn, hookimpl
 
 if TYPE_CHECKING:
-    from reach_plugins.record.held import Held
     from reach_plugins.record.lines import Exchange, Line, Lines
     from reach_plugins.record.redaction import Redactor
     from reach_plugins.record.writing import Writer
@@ -44,7 +43,7 @@ class Record:
 
     def __init__(self) -> None:
         self._writer: Writer | None = None
-        self._rules: tuple[Held, Redactor] | None = None
+        self._rules: tuple[Iterable[str], Redactor] | None = None
         # Requests that are being judged. One that is stopped never reaches `wrap`.
         self._judged: Lru[str, Exchange] = Lru(32 * BODY_BYTES)
 
@@ -122,15 +121,13 @@ class Record:
         size: int,
         make: "Callable[[Lines, Redactor], Iterable[Line]]",
     ) -> None:
-        from reach_plugins.record.held import Held
         from reach_plugins.record.redaction import Redactor
         from reach_plugins.record.writing import Entry, Writer
 
-        # The public API has no way to ask for other plugins' secrets.
-        policy = cast(Any, services.engine).policy()
-        if not self._rules or self._rules[0].policy is not policy:
+        secrets = services.engine.secrets()
+        if not self._rules or self._rules[0] is not secrets:
             everywhere = {settings, *(found for _, _, found in services.engine.settings(Recording))}
-            self._rules = Held(policy), Redactor(services.key, list(everywhere))
+            self._rules = secrets, Redactor(services.key, list(everywhere))
         self._writer = self._writer or Writer()
         self._writer.put(Entry(settings, route, *self._rules, services.clock.now(), size, make))
 

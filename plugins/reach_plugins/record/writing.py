@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import BinaryIO, NamedTuple
 
-from reach_plugins.record.held import Held
 from reach_plugins.record.lines import Line, Lines
 from reach_plugins.record.redaction import Redactor
 from reach_plugins.record.settings import Recording
@@ -26,7 +25,7 @@ STOP_SECONDS = 10
 class Entry(NamedTuple):
     settings: Recording
     route: Route
-    held: Held
+    held: Iterable[str]
     redactor: Redactor
     time: float
     size: int
@@ -67,7 +66,7 @@ class File:
             os.fchmod(file.fileno(), 0o600)
             data = b"\n" if found.st_size and os.pread(file.fileno(), 1, found.st_size - 1) != b"\n" else b""
         redactor, lost = entry.redactor, self.lost
-        redactor.hold(entry.held.values())
+        redactor.hold(entry.held)
         gap = [{"type": "gap", "lost": lost}] if lost else []
         for line in chain(self.lines.route(entry.route, redactor), gap, entry.make(self.lines, redactor)):
             whole = {"format": FORMAT} | line | {"time": round(entry.time, 3)}

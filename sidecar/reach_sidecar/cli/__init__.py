@@ -2,7 +2,20 @@
 
 import click
 
-from reach_sidecar.cli import capture, kube, operating, policies, serving
+from reach_sidecar.cli import (
+    capture,
+    console,
+    drill,
+    explain,
+    init,
+    kube,
+    lint,
+    operating,
+    policies,
+    replay,
+    report,
+    serving,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -22,11 +35,18 @@ def demo() -> None:
 for command in (
     serving.run,
     serving.exec_,
+    init.init,
     policies.check,
+    lint.lint,
     policies.schema,
     policies.route,
     operating.writes,
     operating.approvals,
+    console.console,
+    explain.explain,
+    report.report,
+    replay.replay,
+    drill.drill,
     capture.capture,
     kube.inject,
     kube.injector,

@@ -1,6 +1,6 @@
 """The running sidecar as plugins see it, through `services.engine`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -56,6 +56,9 @@ class RunningEngine:
 
     async def call(self, name: str, arguments: Any, caller: Caller, on_behalf_of: Call | None = None) -> Result:
         return await own_calls.call_tool(self.parts, self.policy(), name, arguments, caller, on_behalf_of)
+
+    def secrets(self) -> Iterable[str]:
+        return self.policy().secrets
 
     def rebuild(self) -> None:
         policy = self.policy()

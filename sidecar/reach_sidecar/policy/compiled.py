@@ -12,6 +12,7 @@ from reach_sidecar.catalogue import Catalogue, Plugin
 from reach_sidecar.chain import Binding, Chain
 from reach_sidecar.declared import Route, Tool
 from reach_sidecar.endpoints import Endpoint
+from reach_sidecar.policy.held import Held
 from reach_sidecar.policy.layers import Layer
 from reach_sidecar.policy.source import Fault
 from reach_sidecar.policy.spec import IdentitySpec, OutcomeSpec, RouteSpec, ToolSpec
@@ -158,6 +159,14 @@ class Policy:
         self.doors = {name: entry for name, entry in self.tools.items() if entry.tool.has_door}
         for route in sorted(self.upstreams.values(), key=lambda route: -len(route.spec.upstream.segments)):
             self.by_origin.setdefault(route.spec.upstream.origin, []).append(route)
+
+    @cached_property
+    def secrets(self) -> Held:
+        routes = [*self.routes.values(), self.elsewhere]
+        settings = [
+            binding.settings for route in routes for place in route.places.values() for binding in place.bindings
+        ]
+        return Held([*settings, *({"proxy": route.proxy, "identity": route.identity} for route in routes)])
 
     def home_of(self, name: str) -> Place | None:
         """Where a call of this tool is carried out, unless that is inside the agent."""

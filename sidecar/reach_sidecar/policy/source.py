@@ -14,6 +14,7 @@ from reach_sidecar import limits
 
 _CONSTANTS: dict[str, Any] = dict.fromkeys(["", "~", "null", "Null", "NULL"])
 _CONSTANTS |= dict.fromkeys(["true", "True", "TRUE"], True) | dict.fromkeys(["false", "False", "FALSE"], False)
+_MERGE = _CONSTANTS["<<"] = type("Merge", (str,), {})("<<")  # Unlike a quoted one.
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _SLIPS = {
     "\t": "indent with spaces, not tabs",
@@ -116,7 +117,7 @@ class _Reader:
         for key, node in zip(children[::2], children[1::2], strict=True):
             if key.text is None:
                 raise self._stop(key.line, "a key must be text; quote a value that holds { or [")
-            if key.text == "<<":
+            if key.value is _MERGE:
                 for source in node.value if isinstance(node.value, list) else [node]:
                     if not isinstance(source.value, dict):
                         raise self._stop(key.line, "<< takes a mapping, or a list of mappings")

@@ -90,8 +90,7 @@ class SkippingClock(Clock):
 
 def _disarmed(plugin: Plugin) -> Plugin:
     """One that carries out tools, lends access or only watches is still read from the policy, but never runs."""
-    opts_out = any(not getattr(hook.plugin, "in_replay", True) for hook in plugin.hooks.values())
-    if opts_out or plugin.grants or "declare" in plugin.hooks or _DECIDING.isdisjoint(plugin.hooks):
+    if not plugin.in_replay or plugin.grants or "declare" in plugin.hooks or _DECIDING.isdisjoint(plugin.hooks):
         return replace(plugin, hooks={name: hook for name, hook in plugin.hooks.items() if name in _LOADING})
     return plugin
 

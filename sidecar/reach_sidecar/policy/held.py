@@ -8,23 +8,20 @@ from typing import Any
 
 import msgspec
 
-from reach_sidecar.api import Secret, SecretError
+from reach_sidecar.secrets import Secret, SecretError
 
 _KEY_LIKE = re.compile(r"(?i)auth|key|token|secret|pass|cookie|sig|cred|session|code|url|proxy")
 
 
 class Held:
-    def __init__(self, policy: Any) -> None:
-        self.policy = policy
-        routes = [*policy.routes.values(), policy.elsewhere]
-        settings = [
-            binding.settings for route in routes for place in route.places.values() for binding in place.bindings
-        ]
-        found = dict(_within([*settings, *({"proxy": route.proxy, "identity": route.identity} for route in routes)]))
+    """Iterate over it, from any one thread, for their values as they are now."""
+
+    def __init__(self, settings: list[Any]) -> None:
+        found = dict(_within(settings))
         # Copies, since a secret remembers how it was last asked for, and its owner relies on that.
         self._secrets = [(deepcopy(secret), bool(_KEY_LIKE.search(name))) for secret, name in found.items()]
 
-    def values(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[str]:
         for secret, key_like in self._secrets:
             with suppress(SecretError):
                 yield from secret.reveal(plain_is_secret=key_like).parts
