@@ -129,6 +129,8 @@ class Schemas:
                 found["pattern"] = pattern
             else:
                 self.loosened[f"the pattern {pattern[:100]} does not compile, so it is not checked"] = None
+        for key in (key for key in (*_BOUNDS, *_COUNTS) if isinstance(schema.get(key), str)):
+            self.loosened[f"a {key} is given as text and not as a number, so it is not checked"] = None
         for bound, exclusive in _BOUNDS.items():
             if _is_number(schema.get(bound)):
                 found[exclusive if schema.get(exclusive) is True else bound] = schema[bound]

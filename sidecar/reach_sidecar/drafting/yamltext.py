@@ -92,7 +92,7 @@ def _entry(label: str, value: Any, indent: str) -> Iterator[str]:
         yield label
         for item in value:
             first, *rest = _entry(f"{indent}-", item, indent + "  ")
-            if first.endswith("-") and rest and not rest[0].lstrip().startswith("#"):
+            if first == f"{indent}-" and not rest[0].lstrip().startswith("#"):
                 first += " " + rest.pop(0).lstrip()
             yield from (first, *rest)
 
