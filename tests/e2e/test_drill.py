@@ -37,6 +37,11 @@ class Scene:
         command = [sys.executable, "-m", "reach_sidecar", "drill", *args, *flags]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
+    def report(self):
+        self.sidecar.stop()
+        command = [sys.executable, "-m", "reach_sidecar", "report", "--json", str(self.sidecar.audit_file)]
+        return json.loads(subprocess.check_output(command))["periods"][0]["total"]
+
     def drill(self, tool, *args):
         """The agent works once the drill has begun, which is then ended as by Ctrl-C."""
         process = self.command("shop", *args)
@@ -79,6 +84,7 @@ def test_a_read_meets_the_fault_and_the_report_tells_whose_retries_were_whose(sc
     assert [(told["text"][-3:], told["inferred"]) for told in report["told"]] == [(str(status), False)]
     assert (code, scene.service.requests) == (0, [])
     assert scene.converse("get") == 200
+    assert {"drilled": 2, "success_rate": 1}.items() <= scene.report().items()
 
 
 @pytest.mark.parametrize(("mode", "sent", "code"), [("enforce", 1, 0), ("shadow", 2, 1)])
@@ -125,7 +131,7 @@ def test_it_ends_by_itself_when_nobody_is_there_to_end_it(scene):
     [
         (["shoop", "dead"], {}, "use one of: model, shop"),
         (["shop", "dead", "--tool", "got"], {}, "use one of: get, put"),
-        (["shop", "dead", "--for", "2h"], {}, "<= 3600"),
+        (["shop", "dead", "--for", "2h"], {}, "at most 1h"),
         (["shop", "dead", "--for", "60"], {}, "write a number and a unit"),
         (["shop", "dead"], {"plugins": {"drill": False}}, "no route that allows drills"),
     ],
@@ -134,3 +140,17 @@ def test_a_drill_that_cannot_be_run_says_why(scene, args, policy, says):
     process = scene(**policy).command(*args)
     assert says in process.communicate()[0]
     assert process.returncode != 0
+
+
+def test_identical_requests_that_all_go_well_are_no_duplicates(scene):
+    scene = scene(tools={})
+    drill = json.loads(scene.sidecar.admin("/api/drills", {"route": "shop", "fault": "slow", "delay": 0.01}))
+    assert [httpx.post(f"{scene.sidecar.url}/shop/search/7").status_code for _ in range(2)] == [200, 200]
+    assert json.loads(scene.sidecar.admin(f"/api/drills/{drill['id']}"))["tools"]["(other requests)"]["duplicates"] == 0
+
+
+def test_the_audits_report_counts_a_write_that_was_sent_twice_for_one_model_call(scene):
+    scene = scene(mode="shadow")
+    scene.converse("put")
+    httpx.post(f"{scene.sidecar.url}/shop/put/7")
+    assert scene.report()["duplicates_sent"] == 1

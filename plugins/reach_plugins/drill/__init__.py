@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from reach_plugins.drill.account import Account
-from reach_plugins.drill.faults import Plan
+from reach_plugins.drill.faults import LONGEST_SECONDS, Plan
 from reach_sidecar import api
 from reach_sidecar.api import AdminError, Call, Event, Message, Result, Route, Send, Services, Turn, hookimpl
 
@@ -62,6 +62,9 @@ class Drill:
         struck = run.state == "striking" and run.plan.strikes(call.name)
         run.account.attempt(call, struck=struck, leaves=not struck or run.plan.fault == "slow")
         if struck:
+            call.report(
+                "attempt", "struck", plugin="drill", attempt=call.attempts + 1, reason=f"a drill: {run.plan.fault}"
+            )
             call.request = replace(real, via=partial(run.plan.inflict, clock=services.clock))
         try:
             return await send(call)
@@ -79,6 +82,8 @@ class Drill:
             self._run.account.replied(turn, reply)
 
     async def _start(self, services: Services, asked: Mapping[str, Any]) -> Any:
+        if isinstance(seconds := asked.get("seconds"), int | float) and seconds > LONGEST_SECONDS:
+            raise AdminError(400, "a drill lasts for at most 1h")
         try:
             plan = msgspec.convert(asked, Plan)
         except msgspec.ValidationError as error:

@@ -46,8 +46,9 @@ class Account:
         said = call.arguments if call.name else [request.method, request.target, hash(request.body)]
         what = self._asked.put(call.id, jsontext.digest(call.caller.session, call.caller.actor, call.name, said))
         # A repeat that comes while this is under way, or after its caller left, is a retry too.
+        again = self._went_well.get(what) is False
         if not call.attempts:
-            row.agent_retries += self._went_well.get(what) is False
+            row.agent_retries += again
             self._went_well.put(what, False)
         row.struck += struck
         row.sidecar_retries += call.attempts > 0
@@ -57,7 +58,7 @@ class Account:
             self.writes[call.run] = self.writes.get(call.run, bool(call.repeat_of)) or leaves
         undeclared = call.tool is None and call.route.kind == "http" and request.method not in SAFE_METHODS
         if leaves and (call.is_write or undeclared):
-            row.duplicates += bool(self._written.get(what))
+            row.duplicates += again and bool(self._written.get(what))
             self._written.put(what, True)
 
     def ended(self, event: Event) -> None:

@@ -19,7 +19,7 @@ _UNREACHED = Refusal(
 class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     route: str
     fault: Literal["slow", "failing", "dead"]
-    seconds: Annotated[float, Meta(gt=0, le=LONGEST_SECONDS)] = 60
+    seconds: Annotated[float, Meta(gt=0)] = 60
     # For how long after the fault the agent is still watched.
     watch: Annotated[float, Meta(ge=0, le=600)] = 10
     tool: str | None = None

@@ -21,7 +21,7 @@ _COLUMNS = {
 def _seconds(text: str) -> float:
     from reach_sidecar.settings import Duration
 
-    return float(Duration.parse(text))
+    return 0 if text in ("0", "0s") else float(Duration.parse(text))
 
 
 @click.command()
@@ -49,6 +49,7 @@ def drill(as_json: bool, admin: object, state: object, **plan: Any) -> None:
         ask(f"{path}/stop", {})
     while (report := ask(path))["state"] != "ended":
         time.sleep(0.05)
+    report["breaker_open"] = any(each["open"] and each["route"] == plan["route"] for each in ask("/api/breakers"))
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
@@ -90,6 +91,8 @@ def _show(report: dict[str, Any]) -> None:
         console.print(f"  {told['session']}{' (inferred)' * told['inferred']}: {printable(told['text'])}")
     if report["more_told"]:
         console.print(f"  and {report['more_told']} more")
+    if report["breaker_open"]:
+        console.print("\nThe route's breaker is still open, and refuses calls until its test call succeeds.")
     if report["settled"]:
         console.print(f"\nUnknown writes that never left, now settled as not done: {report['settled']}.")
     return None

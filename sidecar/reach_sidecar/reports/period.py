@@ -10,6 +10,7 @@ from reach_sidecar.reports.sessions import MAX_SESSIONS, Sessions
 MAX_TOOLS = 1000
 MAX_TASK_TYPES = 200
 HEALTHY_BELOW, REWRITE_ABOVE = 0.05, 0.15
+ENDINGS = ("held", "replayed", "cached", "duplicates_prevented", "duplicates_sent", "abandoned", "drilled")
 OTHER = "(other)"
 NO_TOOL = "(no tool)"
 # One tool's counts. A key is a figure's name, a latency bucket, or a group with what is counted in it.
@@ -103,7 +104,7 @@ def _figures(counts: Counts) -> dict[str, Any]:
         "invalid_rate": rate,
         "verdict": None if rate is None else _verdict(rate),
         "refused": group("refused"),
-        **{name: counts[name] for name in ("held", "replayed", "cached", "abandoned", "duplicates_prevented")},
+        **{name: counts[name] for name in ENDINGS},
         "shadow": group("shadow"),
     }
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from reach_sidecar.reports.period import ENDINGS
+
 MAX_ROWS = 40
 MAX_CELL = 60
 Json = dict[str, Any]
@@ -75,7 +77,7 @@ def _tools(periods: Sides) -> Iterator[tuple[str, Row, list[Row], int]]:
         for name, sides in called
     ]
     head = ["tool", "calls", "sent", "success", "first try", "p50 ms", "p95 ms", "p99 ms"]
-    yield "Calls (rates are of those sent; a tool inside the agent has no result)", head, rows, 1
+    yield "Calls (rates are of those sent; only a tool that the policy gives a route has results)", head, rows, 1
     rows = [
         [
             name,
@@ -88,7 +90,7 @@ def _tools(periods: Sides) -> Iterator[tuple[str, Row, list[Row], int]]:
     yield "Invalid calls (healthy under 5%, rewrite above 15%)", ["tool", "verdict", "invalid", "rate"], rows, 2
     yield "Failures of the service", ["tool", "reason", "calls"], grouped("failures"), 2
     yield "Refused by the sidecar", ["tool", "code", "times"], grouped("refused"), 2
-    kinds = ("held", "replayed", "cached", "duplicates_prevented", "abandoned")
+    kinds = [kind for kind in ENDINGS if any(period["total"][kind] for period in periods)]
     rows = [
         [name, *(_cell(sides, kind, missing="0") for kind in kinds)]
         for name, sides in called

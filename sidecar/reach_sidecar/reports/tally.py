@@ -61,12 +61,14 @@ class Tally:
         # The sidecar links only declared tools. Any other's request is known by its name and arguments.
         self._released: Recent[int, list[str]] = Recent(WINDOW // 4)
         self._tasks: Recent[int, Task] = Recent(2 * WINDOW)
+        # What the latest attempt of a request was: a write `sending`, or `struck` by a drill.
+        self._attempts: Recent[str, str] = Recent(WINDOW // 4)
         self._labels: dict[tuple[Any, ...], tuple[str, str]] = {}
 
     def add(self, lines: Iterable[Line]) -> None:
         since, until, split, before, after = self._since, self._until, self._split, self._periods[0], self._periods[-1]
         handlers = {"turn": self._turn, "call": self._proposed, "result": self._executed, "late": self._late}
-        handlers |= {"verdict": self._verdict, "outcome": self._outcome}
+        handlers |= {"verdict": self._verdict, "outcome": self._outcome, "attempt": self._attempt}
         for line in lines:
             time = line.time
             if (since and time < since) or (until and time >= until):
@@ -128,6 +130,10 @@ class Tally:
         elif status in ("refused", "reasked"):
             counts[self._label("refused", line.code)] += 1
 
+    def _attempt(self, line: Line, period: Period) -> None:
+        if line.id and line.status != "retrying" and self._attempts.get(line.id) != "struck":
+            self._attempts.put(line.id, line.status)
+
     def _whose(self, line: Line, own_id: str) -> str:
         """The id of the model's call that a request carries out, or else its own."""
         details = line.details or _NO_DETAILS
@@ -150,7 +156,9 @@ class Tally:
             for mark in self._marks.get(line.id) or ():
                 counts[mark] -= counts[mark] > 0
                 self._mark(call_id, counts, mark)
-        if status in ("held", "replayed", "cached", "abandoned"):
+        if (attempt := self._attempts.get(line.id)) == "struck":
+            counts["drilled"] += 1
+        elif status in ("held", "replayed", "cached", "abandoned"):
             counts[status] += 1
         elif status == "refused" or (line.plugin and not line.attempt and status != "ok"):
             counts[self._label("refused", line.code)] += 1
@@ -161,9 +169,13 @@ class Tally:
                 counts[bucket(line.duration_ms)] += 1
             if status == "ok" and call.outcome is None and (line.attempt or 1) == 1:
                 counts["first"] += 1
+            if attempt == "sending" and status == call.outcome == "ok":
+                counts["duplicates_sent"] += 1
             self._settle(call, line)
 
     def _late(self, line: Line, period: Period) -> None:
+        if self._attempts.get(line.id or "") == "struck":
+            return
         if call := self._calls.get((line.details or _NO_DETAILS).link_id or line.id or ""):
             self._settle(call, line)
 
