@@ -14,6 +14,7 @@ from pathlib import Path
 
 from prometheus_client import Gauge, ProcessCollector
 
+from reach_sidecar import limits
 from reach_sidecar.admin import Admin
 from reach_sidecar.catalogue import Catalogue
 from reach_sidecar.gateway.engine import RunningEngine
@@ -45,6 +46,7 @@ class Options:
     state: Path
     store: str | None
     audit: Path | None
+    store_limit: int
     # After SIGTERM: how long new requests are still taken, and how long those in progress then have.
     grace: float = 0
     drain: float = 25
@@ -100,7 +102,7 @@ async def running(options: Options) -> AsyncIterator[Running]:
         except OSError as error:
             raise StartError(f"cannot write {error.filename}: {error.strerror}; see --state and --audit") from None
         stack.push_async_callback(journal.close)
-        store = await open_store(options.store, state.path)
+        store = await open_store(options.store, state.path, options.store_limit * limits.MIB)
         stack.push_async_callback(store.close)
         services = Services(store, journal, hashlib.sha256(key.encode()).digest())
         services.engine = engine = RunningEngine(lambda: policy.current, services, options.default_proxy)

@@ -65,6 +65,7 @@ class Budget:
 
     @hookimpl
     async def lifespan(self, services: Services) -> AsyncIterator[None]:
+        services.store.expendable.add("budget:")
         self._cost = Counter(
             "reach_cost", "What model calls cost, by the policy's prices.", ["route"], registry=services.metrics
         )

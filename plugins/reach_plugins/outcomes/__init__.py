@@ -53,6 +53,7 @@ class Outcomes:
     @hookimpl
     async def lifespan(self, services: Services) -> AsyncIterator[None]:
         self._tasks = Tasks(services)
+        services.store.expendable.add("task:")
         services.admin["POST", "/api/outcomes"] = partial(reporting.admin, self._tasks)
         services.doors["POST", "outcomes"] = partial(reporting.door, self._tasks)
         yield

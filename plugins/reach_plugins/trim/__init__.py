@@ -53,6 +53,7 @@ class Trim:
     async def lifespan(self, services: Services) -> AsyncIterator[None]:
         about = "Bytes that trimming kept out of prompts, less its tool, the pages read and the rounds that they took."
         self._saved = Gauge("reach_trim_saved_bytes", about, ["route"], registry=services.metrics)
+        services.store.expendable.add("trim:")
         yield
 
     @hookimpl

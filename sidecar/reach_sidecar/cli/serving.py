@@ -31,6 +31,13 @@ def _sidecar_flags(listen: str, admin: str, audit: str) -> Callable[[F], F]:
         options.admin(admin),
         options.state,
         flag("store", "URL", "redis://... for Valkey or Redis. With none, SQLite in the state folder."),
+        flag(
+            "store-limit",
+            "MIB",
+            "Past it, SQLite forgets the oldest conversations.",
+            default=512,
+            type=click.IntRange(1),
+        ),
         flag("audit", "FILE", f"Where audit lines go. With none, {audit}.", type=file),
     ]
 

@@ -24,6 +24,7 @@ class Memory:
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        store.expendable |= {"turn:", "chain:", "blob:", "note:"}
         self._known: Lru[str, Any] = Lru(CAPACITY)
         self._unwritten: dict[str, tuple[Any, float]] = {}
         self._timer: asyncio.TimerHandle | None = None

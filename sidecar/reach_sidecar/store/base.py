@@ -100,6 +100,8 @@ class Store(ABC):
         self._worker: asyncio.Task[None] | None = None
         self._probe: asyncio.TimerHandle | None = None
         self.up = True
+        # Rows whose keys begin with one of these may go before their time, oldest first, if the store is too large.
+        self.expendable: set[str] = set()
 
     def update(
         self, change: Callable[[Rows], T], keys: Sequence[str] = (), *, durable: bool = False, soon: bool = False

@@ -18,9 +18,11 @@ _SCHEMA = f"""
     CREATE INDEX IF NOT EXISTS by_expiry ON rows (expires);
     PRAGMA user_version = {FORMAT};
 """
-SWEEP_SECONDS = 5.0
+SWEEP_SECONDS = 1.0
 SWEEP_ROWS = 2000
 ROWS_A_STATEMENT = 256
+# If what must be kept fills the store by itself, conversations in progress still need their rows.
+SPARED_ROWS = 10_000
 
 
 class _Connection:
@@ -47,9 +49,12 @@ class _Connection:
 
 
 class SqliteStore(Store):
-    def __init__(self, path: Path, now: Callable[[], float] = time.time) -> None:
+    def __init__(self, path: Path, now: Callable[[], float] = time.time, limit: int = 0) -> None:
+        """`limit` is in bytes, and 0 means none."""
         super().__init__()
-        self._now = now
+        self._now, self._limit = now, limit
+        # No row up to this one is expendable.
+        self._searched = 0
         self._durable = False
         try:
             os.close(os.open(path, os.O_CREAT, 0o600))
@@ -100,14 +105,33 @@ class SqliteStore(Store):
         return [value for [value] in rows]
 
     async def _sweep(self) -> None:
-        sql = "DELETE FROM rows WHERE rowid IN (SELECT rowid FROM rows WHERE expires <= ? LIMIT ?)"
         while True:
-            swept = 0
             with suppress(StoreError):
-                await self._writer.run(self._writer.query, sql, self._now(), SWEEP_ROWS)
-                [[swept]] = await self._writer.run(self._writer.query, "SELECT changes()")
-            if swept < SWEEP_ROWS:
-                await asyncio.sleep(SWEEP_SECONDS)
+                while await self._writer.run(self._expire) or await self._writer.run(self._shrink):
+                    pass
+            await asyncio.sleep(SWEEP_SECONDS)
+
+    def _expire(self) -> bool:
+        """Each of these two does a little, and says whether there is more to do."""
+        sql = "DELETE FROM rows WHERE rowid IN (SELECT rowid FROM rows WHERE expires <= ? LIMIT ?)"
+        self._writer.query(sql, self._now(), SWEEP_ROWS)
+        return bool(self._writer.query("SELECT changes()") == [(SWEEP_ROWS,)])
+
+    def _shrink(self) -> bool:
+        query, prefixes = self._writer.query, list(self.expendable)
+        pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+        [[used]] = query(f"SELECT (page_count - freelist_count) * page_size FROM {pages}")
+        if not (0 < self._limit < used and prefixes):
+            return False
+        # A row that is written again gets a new rowid, so the lowest are those that were used longest ago.
+        some = "SELECT rowid AS id FROM rows WHERE rowid > ? AND rowid <= (SELECT max(rowid) FROM rows) - ? ORDER BY 1 LIMIT ?"
+        [[end]] = query(f"SELECT max(id) FROM ({some})", self._searched, SPARED_ROWS, SWEEP_ROWS)
+        if end is None:
+            return False
+        kinds = " OR ".join(["instr(key, ?) = 1"] * len(prefixes))
+        query(f"DELETE FROM rows WHERE rowid > ? AND rowid <= ? AND ({kinds})", self._searched, end, *prefixes)
+        self._searched = end
+        return True
 
     async def close(self) -> None:
         self._sweeper.cancel()
