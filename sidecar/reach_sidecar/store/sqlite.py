@@ -124,7 +124,8 @@ class SqliteStore(Store):
         if not (0 < self._limit < used and prefixes):
             return False
         # A row that is written again gets a new rowid, so the lowest are those that were used longest ago.
-        some = "SELECT rowid AS id FROM rows WHERE rowid > ? AND rowid <= (SELECT max(rowid) FROM rows) - ? ORDER BY 1 LIMIT ?"
+        older = "rowid > ? AND rowid <= (SELECT max(rowid) FROM rows) - ?"
+        some = f"SELECT rowid AS id FROM rows WHERE {older} ORDER BY rowid LIMIT ?"
         [[end]] = query(f"SELECT max(id) FROM ({some})", self._searched, SPARED_ROWS, SWEEP_ROWS)
         if end is None:
             return False

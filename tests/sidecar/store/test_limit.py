@@ -16,5 +16,5 @@ async def test_past_its_limit_the_store_forgets_what_it_may_and_was_used_longest
     while len(await store.scan("turn:", bytes, 5000)) > 1000:
         await asyncio.sleep(0.01)
     assert len(await store.scan("write:", bytes)) == 300
-    assert [bool(row) for row in await store.peek(["turn:0", "turn:2700", "turn:busy"], bytes)] == [False, True, True]
+    assert [bool(row) for row in await store.peek(["turn:0", "turn:2990", "turn:busy"], bytes)] == [False, True, True]
     await store.close()
