@@ -9,6 +9,7 @@ from reach_sidecar.endpoints import Endpoint
 from reach_sidecar.events import Caller, Event, new_id, read_numbers, write_numbers
 from reach_sidecar.fields import MISSING, FieldPath
 from reach_sidecar.findings import Finding, Subject
+from reach_sidecar.heavy import aside
 from reach_sidecar.hookspecs import hookimpl
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.lru import Lru
@@ -101,6 +102,7 @@ __all__ = [
     "Usage",
     "Verdict",
     "Webhook",
+    "aside",
     "hookimpl",
     "jsontext",
     "limits",

@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -128,6 +129,8 @@ async def running(options: Options) -> AsyncIterator[Running]:
         # What exists now lives for good, and need not be walked by every collection.
         gc.freeze()
         gc.set_threshold(10_000)
+        # How long a thread at heavy work can keep the event loop waiting, each time that the loop wakes.
+        sys.setswitchinterval(0.001)
         admin.ready = True
         log.info("ready: traffic on %s, admin on %s", _name_of(traffic), _name_of(admin_socket))
         sidecar = Running(_name_of(traffic), authority.file, state, policy.secret_variables, options.grace)

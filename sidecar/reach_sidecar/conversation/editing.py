@@ -10,6 +10,7 @@ from reach_sidecar import jsontext
 from reach_sidecar.conversation.history import History, checksum
 from reach_sidecar.conversation.memory import Memory
 from reach_sidecar.conversation.sessions import DAY, EDITED_TTL, Splice, State
+from reach_sidecar.heavy import LARGE, aside
 from reach_sidecar.protocols.dialect import ModelRequest
 from reach_sidecar.protocols.draft import Draft, Item, opened
 from reach_sidecar.protocols.history_items import adopt_arguments, order_results
@@ -64,8 +65,14 @@ class Editor:
         request, state = self._request, self._state
         if not (edits or notes or state.is_edited or request.invented_items):
             return None
+        if len(request.body) >= LARGE:
+            await aside(len(request.body), lambda: self._history.places)
         self._record(edits, notes)
         blobs = await self._blobs()
+        return await aside(len(request.body), lambda: self._draft(edits, blobs))
+
+    def _draft(self, edits: Sequence[Edit], blobs: dict[str, bytes]) -> Draft | None:
+        request, state = self._request, self._state
         draft, untouched = request.draft(), True
         if found := blobs.get(state.tool_edits):
             tool_edits = _tool_edits(found)
@@ -95,7 +102,7 @@ class Editor:
         disordered = (
             self._history.disordered(self.fresh) if any(isinstance(edit, OrderResults) for edit in edits) else []
         )
-        places = list(self._history.places()) if changes or disordered else []
+        places = self._history.places if changes or disordered else []
         for at in disordered:
             order = self._store([call.id for call in messages[at].calls])
             state.splices = (*state.splices, Splice(places[at], "order", order))
@@ -117,7 +124,7 @@ class Editor:
     def _splice(self, draft: Draft, blobs: dict[str, bytes]) -> None:
         if not self._state.splices:
             return
-        by_place = dict(zip(self._history.places(), self._history.messages, strict=True))
+        by_place = dict(zip(self._history.places, self._history.messages, strict=True))
         inserted: dict[int, list[Item]] = {}
         replaced: set[int] = set()
         applied, orders = [], []
@@ -160,7 +167,7 @@ class Editor:
 
     def hide(self, reply: Message, items: list[Json], *, instead: bool) -> None:
         """Have later requests carry these items before the reply that the agent got, or in its place."""
-        *_, place = self._history.places(reply)
+        place = self._history.place_of(reply)
         self._state.splices = (
             *self._state.splices,
             Splice(place, "instead" if instead else "before", self._store(items)),

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from reach_sidecar import jsontext
@@ -14,6 +13,8 @@ from reach_sidecar.turns import Message
 # Eight or more letters and digits, mixed: `call_x7Kp2mQa`, and not `get_order:0` or `call_00000017`.
 _RANDOM_ID = re.compile(r"(?<![^\W_])(?=[a-zA-Z]*[0-9][0-9]*[a-zA-Z]|(?:[a-z0-9]*[A-Z]){4})[A-Za-z0-9]{8}")
 DISTINCT_TEXT = 40
+# A long reply is known by this many characters at each end.
+GIST = 2000
 
 
 def is_unique(call_id: str) -> bool:
@@ -31,7 +32,11 @@ def _hash(text: str) -> str:
 
 def _gist(reply: Message) -> str:
     """Clients drop the text beside calls, write arguments anew, and rejoin text blocks. This much they keep."""
-    return "\0".join([f"{call.id}\0{call.name}" for call in reply.calls]) or "".join(reply.text.split())
+    if reply.calls:
+        return "\0".join([f"{call.id}\0{call.name}" for call in reply.calls])
+    start, end = reply.text[: 8 * GIST], reply.text[-8 * GIST :]
+    words = "".join(start.split())
+    return words[:GIST] + (words if start is end else "".join(end.split()))[-GIST:] if len(words) > GIST else words
 
 
 class History:
@@ -40,6 +45,7 @@ class History:
         self.is_anonymous = caller.session is None
         self.owner = f"{caller.session}\0{caller.actor}\0"
         self._replies: list[int] = []
+        self._places: list[str] = []
         # The history in outline: without system prompts, which hold the time, and results, which agents prune.
         parts, cut = [self.owner], 0
         for at, message in enumerate(messages):
@@ -107,22 +113,37 @@ class History:
             "unanswered" if set(asked) - set(answered) else "repeated" if len(asked) != len(answered) else "disordered"
         )
 
-    def places(self, then: Message | None = None) -> Iterator[str]:
-        """A name for each message, and for one more after them. Others are named after the reply before them."""
-        seen: Counter[str] = Counter()
+    @property
+    def places(self) -> list[str]:
+        """A name for each message. Those that are not replies are named after the reply before them."""
+        # Not a cached_property, whose lock in Python 3.11 would make the event loop wait for a thread.
+        if found := self._places:
+            return found
+        seen: dict[str, int] = {}
         reply, ordinal = "", 0
-        for message in [*self.messages, then] if then else self.messages:
+        for message in self.messages:
             if message.role == "assistant":
-                mark = _hash(_gist(message))[:16]
-                seen[mark] += 1
-                reply, ordinal = f"{mark}.{seen[mark]}", 0
-                yield reply
+                mark = _mark(message)
+                seen[mark] = count = seen.get(mark, 0) + 1
+                reply, ordinal = f"{mark}.{count}", 0
+                found.append(reply)
             elif message.call_id:
-                seen[place := f"{reply}/{zlib.crc32(_bytes(message.call_id))}"] += 1
-                yield f"{place}.{seen[place]}"
+                place = f"{reply}/{zlib.crc32(_bytes(message.call_id))}"
+                seen[place] = count = seen.get(place, 0) + 1
+                found.append(f"{place}.{count}")
             else:
                 ordinal += message.role != "system"
-                yield f"{reply}/{message.role}{ordinal}"
+                found.append(f"{reply}/{message.role}{ordinal}")
+        return found
+
+    def place_of(self, reply: Message) -> str:
+        """The name that a reply to this history will have."""
+        mark = _mark(reply)
+        return f"{mark}.{1 + sum(self.places[at].startswith(mark) for at in self._replies)}"
+
+
+def _mark(reply: Message) -> str:
+    return _hash(_gist(reply))[:16]
 
 
 def _exact_key(before: str, reply: Message) -> str:

@@ -12,6 +12,7 @@ from reach_sidecar.calls import Call, Link
 from reach_sidecar.clock import Clock
 from reach_sidecar.conversation.memory import Memory
 from reach_sidecar.events import Caller
+from reach_sidecar.heavy import aside
 from reach_sidecar.lru import Lru
 from reach_sidecar.store import StoreError
 
@@ -58,6 +59,9 @@ class _LocalRows:
 
     def get(self, key: str, kind: type[T]) -> T | None:
         return self._values.get(key)
+
+    def has(self, key: str) -> bool:
+        return self._values.get(key) is not None
 
     def put(self, key: str, value: Any, ttl: float) -> None:
         self._values.put(key, value, len(value))
@@ -136,7 +140,13 @@ class Links:
     async def attach(self, call: Call) -> Callable[[State], None] | None:
         """Give a request its link and its caller. Returns what to call with how it ended."""
         assert call.name
-        tool, values, given, now = call.name, _values(call), call.caller, self._clock.now()
+        tool, given, now = call.name, call.caller, self._clock.now()
+        stored = call.is_write and not self._never_proposed.get(tool)
+        if not (stored or self._local.has(_shapes_key(tool))):
+            call.linking = f"none: {_NEVER}"
+            return None
+        body = call.request.body if call.request else b""
+        values = await aside(len(body) if isinstance(body, bytes) else 0, lambda: _values(call))
 
         def take(rows: _Rows) -> tuple[str, Entry] | str:
             shapes = rows.get(_shapes_key(tool), list[Shape]) or []
@@ -150,7 +160,6 @@ class Links:
 
         try:
             likely = [_shapes_key(tool), _key(tool, values, tuple(sorted(values)))] if call.is_write else ()
-            stored = call.is_write and not self._never_proposed.get(tool)
             found = await self._store.update(take, likely) if stored else take(self._local)
         except StoreError:
             found = "the store is unavailable"

@@ -12,12 +12,14 @@ from reach_sidecar.conversation.memory import Memory
 from reach_sidecar.conversation.sessions import Sessions
 from reach_sidecar.conversation.tokens import Verifier
 from reach_sidecar.events import Caller
+from reach_sidecar.heavy import aside
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.lru import Lru
-from reach_sidecar.messages import Request
+from reach_sidecar.messages import Headers, Request
 from reach_sidecar.net.exchange import Exchange
 from reach_sidecar.net.upstream import Upstream
 from reach_sidecar.policy.compiled import Policy, RouteEntry
+from reach_sidecar.protocols import encodings
 from reach_sidecar.protocols.tool_list import parameter_docs
 from reach_sidecar.protocols.urls import Segments
 from reach_sidecar.services import Services
@@ -70,6 +72,18 @@ class Visit:
         if self.route.identity is None:
             return identity.from_headers(headers)
         return await identity.identify(self.route.identity, headers, body, self.parts.verifier)
+
+
+async def unpacked(headers: Headers, body: bytes) -> bytes:
+    """A body without its Content-Encoding. Raises `Unreadable`."""
+    # Text shrinks to a tenth or so, and a bomb to far less.
+    return await aside(len(body) * 64 * ("Content-Encoding" in headers), lambda: encodings.decoded(headers, body))
+
+
+async def json_in(headers: Headers, body: bytes) -> Any:
+    """A request's body, read as arguments are. Raises `Unreadable`."""
+    plain = await unpacked(headers, body)
+    return await aside(len(plain), lambda: jsontext.load_arguments(plain))
 
 
 def json_or_none(body: bytes) -> Any:

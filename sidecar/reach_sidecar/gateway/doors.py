@@ -9,19 +9,19 @@ from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
-from reach_sidecar import jsontext, limits
+from reach_sidecar import limits
 from reach_sidecar.calls import Call
 from reach_sidecar.declared import Route, Tool
 from reach_sidecar.events import Caller
 from reach_sidecar.gateway.answering import answer, refuse
-from reach_sidecar.gateway.context import Visit
+from reach_sidecar.gateway.context import Visit, json_in
 from reach_sidecar.gateway.execution import refusal_for
 from reach_sidecar.gateway.own_calls import OwnCall, explained
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import KEY_HEADER, USED_HEADER, Headers, Result
 from reach_sidecar.policy.compiled import RouteEntry
 from reach_sidecar.policy.typed import suggest
-from reach_sidecar.protocols import encodings, mcp, sse
+from reach_sidecar.protocols import mcp, sse
 from reach_sidecar.protocols.values import Json, mapping
 from reach_sidecar.refusals import Refusal, success
 from reach_sidecar.turns import DropTools, ToolSpec, Turn
@@ -40,7 +40,7 @@ async def handle(visit: Visit) -> None:
     if not handler and (request.method != "POST" or door not in ("tools", "mcp")):
         return await refuse(visit, Refusal("unmatched", f"Not carried out: {_NO_DOOR}.", _NO_DOOR))
     try:
-        body = jsontext.load_arguments(encodings.decoded(request.headers, await visit.exchange.read()) or b"{}")
+        body = await json_in(request.headers, await visit.exchange.read() or b"{}")
         if not isinstance(body, dict):
             raise Unreadable("it is not a JSON object")
     except Unreadable as error:

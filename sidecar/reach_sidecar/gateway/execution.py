@@ -9,7 +9,7 @@ from typing import Any
 from reach_sidecar.calls import Call, Link, Refuse
 from reach_sidecar.chain import Chain
 from reach_sidecar.events import NOBODY, Caller, new_id
-from reach_sidecar.gateway.context import Machinery
+from reach_sidecar.gateway.context import Machinery, unpacked
 from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.messages import Broken, Request, Result
 from reach_sidecar.net.failures import cut_off
@@ -166,7 +166,7 @@ async def decompressed(result: Result) -> Result:
     """A copy with its body whole and plain. Raises `Broken` and `Unreadable`."""
     if not await result.read():
         raise TooLarge("the result")
-    body = encodings.decoded(result.headers, result.body)
+    body = await unpacked(result.headers, result.body)
     return replace(result, headers=encodings.for_new_body(result.headers), body=body)
 
 

@@ -1,5 +1,6 @@
 """Requests to plain HTTP APIs: which declared tool each one is, if any."""
 
+from asyncio import to_thread
 from contextlib import suppress
 from functools import partial
 
@@ -9,6 +10,7 @@ from reach_sidecar.gateway.answering import answer, relay, turned_away, uninspec
 from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.execution import Execution, new_call
 from reach_sidecar.gateway.sending import Sender
+from reach_sidecar.heavy import LARGE
 from reach_sidecar.limits import TooLarge
 from reach_sidecar.messages import SAFE_METHODS, Request
 from reach_sidecar.policy.compiled import RouteEntry, ToolEntry
@@ -56,8 +58,9 @@ async def handle(visit: Visit, found: list[list[Candidate]]) -> None:
         return await _undeclared(visit)
     first = found[0][0][0]
     try:
-        request.body = await visit.exchange.read()
-        parts = Parts(request)
+        request.body = body = await visit.exchange.read()
+        large = len(body) >= LARGE or "Content-Encoding" in request.headers
+        parts = await to_thread(Parts, request) if large else Parts(request)
     except TooLarge as error:
         return await uninspected(visit, error, visit.route.places[first])
     chosen = [hit for hits in found if (hit := _first_that_matches(hits, parts))]

@@ -7,13 +7,13 @@ from reach_sidecar import jsontext, limits
 from reach_sidecar.calls import Call
 from reach_sidecar.gateway import http_flow, mcp_lists
 from reach_sidecar.gateway.answering import answer, relay, uninspected
-from reach_sidecar.gateway.context import Visit, json_or_none
+from reach_sidecar.gateway.context import Visit, json_in, json_or_none
 from reach_sidecar.gateway.execution import Execution, new_call
 from reach_sidecar.gateway.mcp_reading import ResponseReader
 from reach_sidecar.gateway.sending import Sender
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import Headers, Result
-from reach_sidecar.protocols import encodings, mcp, sse
+from reach_sidecar.protocols import mcp, sse
 from reach_sidecar.protocols.values import Json, mapping
 
 
@@ -26,8 +26,7 @@ async def handle(visit: Visit) -> None:
             request.body = await visit.exchange.body()
             return await relay(visit)
         request.body = await visit.exchange.read()
-        body = encodings.decoded(request.headers, request.body)
-        message = jsontext.load_arguments(body)
+        message = await json_in(request.headers, request.body)
         if isinstance(message, list) and any(map(mcp.is_call, message)):
             raise Unreadable("it is a batch of calls; send them one at a time")
     except Unreadable as error:

@@ -1,5 +1,6 @@
 """A request to a model: whose conversation it is, and what plugins make of it before it is sent."""
 
+from asyncio import to_thread
 from collections.abc import Sequence
 from functools import cache
 
@@ -9,9 +10,9 @@ from reach_sidecar.conversation.sessions import State
 from reach_sidecar.events import Caller
 from reach_sidecar.gateway.answering import uninspected
 from reach_sidecar.gateway.asking import Asking
-from reach_sidecar.gateway.context import Visit, descriptions, json_or_none
+from reach_sidecar.gateway.context import Visit, descriptions, json_or_none, unpacked
+from reach_sidecar.heavy import LARGE
 from reach_sidecar.limits import Unreadable
-from reach_sidecar.protocols import encodings
 from reach_sidecar.protocols.dialect import ModelRequest
 from reach_sidecar.protocols.models import Dialect
 from reach_sidecar.protocols.tool_list import constraints
@@ -22,7 +23,9 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     parts, sent = visit.parts, visit.request
     try:
         sent.body = await visit.exchange.read()
-        request = dialect.request(encodings.decoded(sent.headers, sent.body))
+        body = await unpacked(sent.headers, sent.body) if "Content-Encoding" in sent.headers else sent.body
+        large = len(body) >= LARGE
+        request = await to_thread(dialect.request, body) if large else dialect.request(body)
         if request.deferred:
             raise Unreadable("it runs in the background, so its calls would not pass here; stream it instead")
     except Unreadable as error:
@@ -31,7 +34,7 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     given = await visit.caller(lambda: json_or_none(request.body))
     if parts.expected:
         given = parts.expected.caller(request.messages, given)
-    history = History(request.messages, given)
+    history = await to_thread(History, request.messages, given) if large else History(request.messages, given)
     state, known = await parts.sessions.resume(request, history, given)
     editor = Editor(request, history, state, known, parts.memory, parts.services.clock.now())
     chain = visit.route.places[None].chain(parts.services)

@@ -1,5 +1,6 @@
 """What a model dialect must know of requests and replies. The engine handles turns once, against these classes."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ from msgspec import Raw
 from reach_sidecar import jsontext, limits
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.lru import Lru
-from reach_sidecar.protocols.draft import Draft
+from reach_sidecar.protocols.draft import Draft, members
 from reach_sidecar.protocols.values import (
     Json,
     as_object,
@@ -19,6 +20,9 @@ from reach_sidecar.protocols.values import (
     summed,
 )
 from reach_sidecar.turns import Message, Proposal, ToolSpec, Usage
+
+# A large request is read in a thread.
+_SHARED = threading.Lock()
 
 
 class Reply(ABC):
@@ -126,10 +130,13 @@ class ModelRequest(ABC):
     def _toolset(self, raw: Raw) -> "Toolset":
         # Comparing the bytes is ten times quicker than hashing them.
         key = (len(raw), bytes(memoryview(raw)[-256:]))
-        known, found = self._toolsets.get(key) or (None, None)
+        with _SHARED:
+            known, found = self._toolsets.get(key) or (None, None)
         if found is None or known != raw:
-            found = Toolset(self.specs(objects(jsontext.loads(raw)) if raw else []))
-            self._toolsets.put(key, (raw.copy(), found), len(raw) + 512)
+            # One by one, since the event loop can have its turn only between two calls of the parser.
+            found = Toolset(self.specs(objects([jsontext.loads(tool) for tool in members(raw)])))
+            with _SHARED:
+                self._toolsets.put(key, (raw.copy(), found), len(raw) + 512)
         return found
 
     @abstractmethod

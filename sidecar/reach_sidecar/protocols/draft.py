@@ -34,6 +34,11 @@ def split(data: bytes | Raw, decode: Callable[[bytes | Raw], T]) -> T:
         return members  # type: ignore[no-any-return]
 
 
+def members(value: Raw) -> list[Raw]:
+    """Empty if it is not a list."""
+    return split(value, _items) if bytes(memoryview(value)[:1]) == b"[" else []
+
+
 class Draft:
     """A request being edited. What is not edited keeps its bytes and its place."""
 
@@ -41,9 +46,8 @@ class Draft:
         self.fields: Json = split(body, _fields)
         self._key = history_key
         history = self.fields.get(history_key, NOTHING)
-        opening = bytes(memoryview(history)[:1])
-        self.history: list[Item] = list(split(history, _items)) if opening == b"[" else []
-        if opening == b'"':
+        self.history: list[Item] = list(members(history))
+        if bytes(memoryview(history)[:1]) == b'"':
             self.history.append({"role": "user", "content": history})
 
     def value(self, name: str) -> Any:
@@ -51,8 +55,7 @@ class Draft:
         return jsontext.loads(found) if isinstance(found, Raw) else found
 
     def members(self, name: str) -> list[Raw]:
-        found = self.fields.get(name, NOTHING)
-        return split(found, _items) if bytes(memoryview(found)[:1]) == b"[" else []
+        return members(self.fields.get(name, NOTHING))
 
     def encode(self) -> bytes:
         return jsontext.dumps(self.fields | {self._key: self.history})
