@@ -35,7 +35,7 @@ end
 function response(status)
   if status == 200 then ok = ok + 1 else bad = bad + 1 end
   if now() - started >= seconds and ok + bad == issued then
-    print(string.format('{"ok":%d,"bad":%d}', ok, bad))
+    print(string.format('{"ok":%d,"bad":%d,"seconds":%f}', ok, bad, now() - started))
     io.stdout:flush()
     os.exit(0)
   end

@@ -37,16 +37,16 @@ def free_ports(names):
 
 
 @contextmanager
-def serving(command, ports, **options):
+def serving(command, ports, host="127.0.0.1", seconds=30, **options):
     """Run a server for the length of the block, which begins once all its ports accept."""
 
     def accepts(port):
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+            return probe.connect_ex((host, port)) == 0
 
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
     try:
-        eventually(lambda: process.poll() is not None or all(map(accepts, ports)), 30)
+        eventually(lambda: process.poll() is not None or all(map(accepts, ports)), seconds)
         if not all(map(accepts, ports)):
             raise RuntimeError(f"did not start: {' '.join(map(str, command))}")
         yield process

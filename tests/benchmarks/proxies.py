@@ -1,12 +1,15 @@
 """The two contestants. Each is a context manager that takes the upstreams' URLs and yields a running `Proxy`."""
 
 import shutil
+import ssl
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from reach_sidecar.testing.process import Sidecar
 
@@ -28,7 +31,14 @@ def responseheaders(flow):
 class Proxy:
     pid: int
     urls: dict[str, str]
-    ready_seconds: float
+    ready_seconds: float = 0
+    audit: Path | None = None
+    dial: tuple[str, int] | None = None
+    """Where to connect, if not to the URL's own host."""
+    tunnels: bool = False
+    tls: ssl.SSLContext | None = None
+    entered: Callable = nullcontext
+    """Puts the caller in the network namespace that its clients are in."""
 
 
 def _start(stack, process):
@@ -38,38 +48,50 @@ def _start(stack, process):
 
 
 @contextmanager
-def reach(upstreams, folder):
-    """The default chain, with its audit lines going to a file."""
-    routes = [{"name": name, "upstream": upstreams[name], **settings} for name, settings in ROUTES.items()]
-    policy = {"version": 1, "routes": routes, "tools": TOOLS}
+def sidecar(policy, folder, **options):
+    """By base URL, with its audit lines going to a file."""
     with ExitStack() as stack:
-        sidecar, seconds = _start(stack, Sidecar(policy, folder=folder))
-        yield Proxy(sidecar.process.pid, {name: f"{sidecar.url}/{name}" for name in ROUTES}, seconds)
+        running, seconds = _start(stack, Sidecar(policy, folder=folder, **options))
+        urls = {route["name"]: f"{running.url}/{route['name']}" for route in policy["routes"]}
+        yield Proxy(running.process.pid, urls | {"door": f"{running.url}/_reach"}, seconds, running.audit_file)
+
+
+def reach(upstreams, folder):
+    """The default chain."""
+    routes = [{"name": name, "upstream": upstreams[name], **settings} for name, settings in ROUTES.items()]
+    return sidecar({"version": 1, "routes": routes, "tools": TOOLS}, folder)
+
+
+def mitmdump(folder, *arguments):
+    """The command, with no plugins."""
+    folder.mkdir(exist_ok=True)
+    (script := folder / "stream_events.py").write_text(_STREAM_EVENTS)
+    program = installed("mitmproxy", MITMPROXY_VERSION, "mitmdump", _newer_python)
+    return [program, "--quiet", "--scripts", script, "--set", f"confdir={folder}", *arguments]
 
 
 @contextmanager
 def mitmproxy(upstreams, folder):
-    folder.mkdir()
-    (script := folder / "stream_events.py").write_text(_STREAM_EVENTS)
-    ports = free_ports(ROUTES)
-    command = [_mitmdump(), "--quiet", "--scripts", script, "--set", f"confdir={folder}"]
-    for name, port in ports.items():
-        command += ["--mode", f"reverse:{upstreams[name]}@127.0.0.1:{port}"]
+    """As a reverse proxy, with a port for each upstream's host."""
+    parts = {name: urlsplit(url) for name, url in upstreams.items()}
+    ports = free_ports({url.netloc for url in parts.values()})
+    command = mitmdump(folder, *(f"--mode=reverse:http://{host}@127.0.0.1:{port}" for host, port in ports.items()))
     with ExitStack() as stack:
         process, seconds = _start(stack, serving(command, ports.values()))
-        yield Proxy(process.pid, {name: f"http://127.0.0.1:{port}" for name, port in ports.items()}, seconds)
+        urls = {name: f"http://127.0.0.1:{ports[url.netloc]}{url.path}" for name, url in parts.items()}
+        yield Proxy(process.pid, urls, seconds)
 
 
-def _mitmdump():
-    """Installed on first use, in an environment of its own: it needs a newer Python than the sidecar does."""
-    home = INSTALLED / f"mitmproxy-{MITMPROXY_VERSION}"
-    if not (home / "bin" / "mitmdump").exists():
-        print(f"Installing mitmproxy into {home}", file=sys.stderr)
+def installed(package, version, program, python=lambda: sys.executable):
+    """A peer's program. It is installed on first use, in an environment of its own."""
+    home = INSTALLED / f"{package.partition('[')[0]}-{version}"
+    if not (home / "bin" / program).exists():
+        print(f"Installing {package} into {home}", file=sys.stderr)
         uv = [sys.executable, "-m", "uv", "--quiet"]
-        subprocess.run([*uv, "venv", "--clear", "--no-project", "--python", _newer_python(), home], check=True)
-        install = ["pip", "install", "--compile-bytecode", "--python", home, f"mitmproxy=={MITMPROXY_VERSION}"]
+        subprocess.run([*uv, "venv", "--clear", "--no-project", "--python", python(), home], check=True)
+        install = ["pip", "install", "--compile-bytecode", "--python", home, f"{package}=={version}"]
         subprocess.run([*uv, *install], check=True)
-    return home / "bin" / "mitmdump"
+    return home / "bin" / program
 
 
 def _newer_python():

@@ -1,13 +1,15 @@
-"""Canned upstreams: nginx for whole replies, so that they cost next to nothing, and a small server for streams."""
+"""Upstreams: nginx for canned replies, which then cost next to nothing, and small servers for streams and scripts."""
 
 import sys
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from .processes import LOAD_CPU, free_ports, pinned, serving
 from .workloads import ROUTES, WORKLOADS
 
 STREAMED_ROUTE = "stream"
+_ROOT = Path(__file__).parents[2]
 
 
 def _nginx_server(replies, port):
@@ -47,5 +49,36 @@ def upstreams(nginx, folder):
     with canned(nginx, folder, replies) as urls:
         [port] = free_ports([STREAMED_ROUTE]).values()
         streamer = [sys.executable, "-m", f"{__package__}.streamer", str(port)]
-        with serving(streamer, [port], cwd=Path(__file__).parents[2]):
+        with serving(streamer, [port], cwd=_ROOT):
             yield urls | {STREAMED_ROUTE: f"http://127.0.0.1:{port}"}
+
+
+@dataclass(frozen=True)
+class Scripted:
+    folder: Path
+    origin: str
+
+    @property
+    def urls(self):
+        return {route: f"{self.origin}/{route}" for route in ("model", "api", "mcp")}
+
+    def teach(self, script):
+        """Give it the script's replies, and have it keep the next request for each."""
+        for step in script.steps:
+            (self.folder / step.name).write_bytes(step.reply)
+            (self.folder / f"{step.name}.seen").unlink(missing_ok=True)
+        return script
+
+    def seen(self, step):
+        file = self.folder / f"{step.name}.seen"
+        return file.read_bytes() if file.exists() else b""
+
+
+@contextmanager
+def scripted(folder, address="127.0.0.1", host=None, pem=None):
+    """With `pem`, a key and certificate for `host`, it speaks TLS."""
+    folder.mkdir(exist_ok=True)
+    [port] = free_ports([address]).values()
+    command = [sys.executable, "-m", f"{__package__}.scripted", folder, address, str(port), *([pem] if pem else [])]
+    with pinned(LOAD_CPU), serving(command, [port], address, cwd=_ROOT):
+        yield Scripted(folder, f"{'https' if pem else 'http'}://{host or address}:{port}")
