@@ -1,6 +1,6 @@
 import pytest
 
-from reach_sidecar.recordings import Gap, RecordingError, Route, read
+from reach_sidecar.recordings import Gap, RecordingError, Route, numbered, read
 
 ROUTE = '{"format":1,"type":"route","name":"a","kind":"http","upstream":"http://a.invalid","later":1}\n'
 GAP, TORN = '{"format":1,"type":"gap","lost":2}\n', '{"format":1,"type":"tu'
@@ -14,6 +14,7 @@ def entries(tmp_path, text):
 def test_a_torn_line_is_passed_over_at_the_end_and_before_a_restart(tmp_path):
     found = entries(tmp_path, f'{ROUTE}{TORN}\n{ROUTE}{{"format":1,"type":"new"}}\n{GAP}{TORN}')
     assert found == [Route("a", "http", "http://a.invalid")] * 2 + [Gap(2)]
+    assert [number for number, _ in numbered(tmp_path / "r.jsonl")] == [1, 3, 5]
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,9 @@ class Record:
         self._rules: tuple[Iterable[str], Redactor] | None = None
         # Requests that are being judged. One that is stopped never reaches `wrap`.
         self._judged: Lru[str, Exchange] = Lru(32 * BODY_BYTES)
+        self._running: dict[str, Exchange] = {}
+        # The route of each turn that has yet to end. A stream tells its tokens only after the agent has its calls.
+        self._asked: Lru[str, Route] = Lru(50_000)
 
     @hookimpl
     def check(self, tool: Tool | None, named: bool) -> str | None:
@@ -73,6 +76,7 @@ class Record:
     def replied(
         self, turn: Turn, rounds: Sequence[Message], reply: Message, settings: Recording, services: Services
     ) -> None:
+        self._asked.put(turn.id, turn.route)
         # A message decodes itself when first read, which two threads must not do at once.
         ours, rounds = msgspec.structs.replace(turn, messages=list(map(copy, turn.messages))), list(rounds)
         size = sum(len(message.content) for message in (*ours.messages, *rounds))
@@ -81,30 +85,37 @@ class Record:
         )
 
     @hookimpl
-    def judge(self, call: Call) -> None:
+    def judge(self, call: Call, services: Services) -> None:
         if call.stage == "executing" and _is_the_agents(call):
-            exchange = _exchange(call)
+            exchange = _exchange(call, services)
             self._judged.put(call.id, exchange, 4096 + len(exchange.body or b""))
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: Recording, services: Services) -> Result:
         if not _is_the_agents(call):
             return await send(call)
-        exchange, tap = self._judged.pop(call.id) or _exchange(call), None
+        exchange, tap = self._judged.pop(call.id) or _exchange(call, services), None
         if call.request and not isinstance(call.request.body, bytes):
             call.request = replace(call.request, body=(tap := Tap(call.request.body)))
+        self._running[call.id] = exchange
         try:
             result = await send(call)
             exchange.status, exchange.code, exchange.failed = result.status, result.code, result.failed
             return result
         finally:
+            self._running.pop(call.id, None)
+            exchange.left = call.receipt.delivered is False
             if tap:
                 exchange.body = bytes(tap.seen) if 0 < len(tap.seen) <= BODY_BYTES else None
             self._put_request(exchange, settings, services)
 
     @hookimpl
     def observe(self, event: Event, settings: Recording, services: Services) -> None:
-        if event.event == "result" and (exchange := self._judged.pop(event.id or "")):
+        if event.event == "turn" and (route := self._asked.pop(event.id or "")):
+            self._put(settings, route, services, 0, lambda lines, redactor: lines.ending(event))
+        elif event.status == "repeat" and not event.shadow and (exchange := self._running.get(event.id or "")):
+            exchange.repeat = event
+        elif event.event == "result" and (exchange := self._judged.pop(event.id or "")):
             exchange.status = (event.details or {}).get("http_status", 0)
             exchange.code, exchange.failed = event.code, True
             self._put_request(exchange, settings, services)
@@ -137,10 +148,9 @@ def _is_the_agents(call: Call) -> bool:
     return not (call.own or call.parent or call.is_lookup) and (call.name is not None or call.route.kind == "http")
 
 
-def _exchange(call: Call) -> "Exchange":
+def _exchange(call: Call, services: Services) -> "Exchange":
     from reach_plugins.record.lines import Exchange
 
     body = call.request.body if call.request else b""
-    return Exchange(
-        call, call.request, call.arguments, body if isinstance(body, bytes) and len(body) <= BODY_BYTES else None
-    )
+    kept = body if isinstance(body, bytes) and len(body) <= BODY_BYTES else None
+    return Exchange(call, call.request, call.arguments, kept, began=services.clock.now())

@@ -8,7 +8,20 @@ from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from reach_plugins.record.redaction import Redactor
-from reach_sidecar.api import Call, Lru, Message, Proposal, Request, Route, ToolSpec, Turn, Unreadable, jsontext
+from reach_sidecar.api import (
+    KEY_HEADER,
+    Call,
+    Event,
+    Lru,
+    Message,
+    Proposal,
+    Request,
+    Route,
+    ToolSpec,
+    Turn,
+    Unreadable,
+    jsontext,
+)
 
 Line = dict[str, Any]
 
@@ -24,6 +37,10 @@ class Exchange:
     status: int = 0
     code: str | None = None
     failed: bool = False
+    began: float = 0
+    # Whether its caller had gone by the end, and the verdict that took it for a repeat.
+    left: bool = False
+    repeat: Event | None = None
 
 
 class Lines:
@@ -82,10 +99,20 @@ class Lines:
             "hidden": sorted(turn.dropped & {call.name for message in rounds for call in message.calls}) or None,
         } | (content if redactor.lessons == lessons else said())
 
+    def ending(self, event: Event) -> Iterator[Line]:
+        details = event.details or {}
+        yield {
+            "type": "ending",
+            "id": event.id,
+            "usage": {kind: details.get(f"{kind}_tokens", 0) for kind in ("input", "output", "cached")},
+            "stopped": event.code if event.status == "answered" else None,
+        }
+
     def request(self, exchange: Exchange, redactor: Redactor) -> Iterator[Line]:
         call, lessons = exchange.call, redactor.lessons
         asked = _asked(exchange, redactor)
-        session = call.caller.session
+        session, repeat = call.caller.session, exchange.repeat
+        key = exchange.request and exchange.request.headers.get(KEY_HEADER)
         yield {
             "type": "request",
             "id": call.id,
@@ -94,6 +121,11 @@ class Lines:
             "status": exchange.status,
             "code": exchange.code,
             "failed": exchange.failed or None,
+            "began": round(exchange.began, 3),
+            "left": exchange.left or None,
+            "key": redactor.placeholder(key) if key else None,
+            "repeat_of": repeat and (repeat.details or {}).get("first_id"),
+            "guard": repeat and repeat.plugin,
             "session": session and redactor.text(session),
             "actor": call.caller.actor and redactor.text(call.caller.actor),
             "roles": call.caller.roles or None,

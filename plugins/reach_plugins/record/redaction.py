@@ -4,18 +4,19 @@ import hmac
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
 from reach_plugins.record import shapes
+from reach_plugins.record.labels import Span, labelled
+from reach_plugins.record.names import LONG, Names
 from reach_plugins.record.settings import Recording
 from reach_sidecar.api import Lru, Unreadable, jsontext
 
 # Anything shorter turns up in ordinary text.
 MIN_LENGTH = 6
-LONG = 16
-Span = tuple[int, int]
+# A longer value in a text is not looked for elsewhere.
+MAX_LEARNED = 200
 
 
 class Redactor:
@@ -23,10 +24,8 @@ class Redactor:
         """One value crosses several routes, so what any of them hides is hidden on all."""
         self._key = key
         self._personal = any(each.redact_personal for each in settings)
-        self._fields = {shapes.words(name) for each in settings for name in each.fields}
+        self._names = Names({name for each in settings for name in each.fields}, self._personal)
         self._patterns = [*shapes.KEYS, *map(re.compile, {pattern for each in settings for pattern in each.patterns})]
-        self._words = lru_cache(4096)(shapes.words)
-        self._is_hidden = lru_cache(4096)(self._hides)
         self._held: Lru[str, bool] = Lru(4096)
         # What stood in a hidden field lately, since it also turns up in what users and models say.
         self._learned: Lru[str, bool] = Lru(256)
@@ -45,16 +44,6 @@ class Redactor:
             self._known = [known for each in (self._held, self._learned) for known, _ in each.items()]
             self.lessons += 1
 
-    def _hides(self, name: str, long: bool) -> bool:
-        words = self._words(name)
-        return bool(
-            words in self._fields
-            or self._words(name.rpartition("[")[2]) in self._fields
-            or shapes.SECRET_NAME.search(words)
-            or (long and shapes.LONG_SECRET_NAME.search(words))
-            or (self._personal and shapes.PERSONAL_NAME.search(words))
-        )
-
     def placeholder(self, text: str) -> str:
         """It depends on the value alone, so a call's argument still agrees with the request that carries it."""
         digest = hmac.digest(self._key, b"record:" + text.encode(errors="surrogatepass"), "sha256")
@@ -66,7 +55,7 @@ class Redactor:
         """A copy with the same structure and types."""
         if isinstance(value, dict):
             return {
-                self.text(name): self.value(item, name, hidden or self._is_hidden(name, _is_long(item)))
+                self.text(name): self.value(item, name, hidden or self._names.hides(name, _is_long(item)))
                 for name, item in value.items()
             }
         if isinstance(value, list):
@@ -94,7 +83,7 @@ class Redactor:
             key: item if key == "pattern" and type(item) is str else self.schema(item) for key, item in schema.items()
         }
         for name, part in schema["properties"].items() if isinstance(schema.get("properties"), dict) else ():
-            if isinstance(part, dict) and self._is_hidden(name, False):
+            if isinstance(part, dict) and self._names.hides(name, False):
                 for key in part.keys() & {"default", "const", "enum", "example", "examples"}:
                     found["properties"][name][key] = self.value(part[key], name, hidden=True)
         return found
@@ -112,6 +101,11 @@ class Redactor:
         return "".join([*parts, text[done:]])
 
     def _spans(self, text: str, field: str) -> Iterator[Span]:
+        for start, end in labelled(text, self._names):
+            yield start, end
+            # With no digit it may be a plain word, as in a tool's description, which must not be blanked everywhere.
+            if end - start <= MAX_LEARNED and re.search(r"[0-9]", value := text[start:end]):
+                self._learn(self._learned, value)
         for known in self._known:
             if known in text:
                 # Digits inside a longer number are another number.
@@ -119,28 +113,12 @@ class Redactor:
                 yield from (found.span() for found in re.finditer(pattern, text))
         for shape in self._patterns:
             yield from (found.span("value" if "value" in shape.groupindex else 0) for found in shape.finditer(text))
-        yield from self._named(text)
         if self._personal:
             if "@" in text or "%40" in text:
                 yield from (found.span() for found in shapes.EMAIL.finditer(text))
+            yield from (found.span("value") for found in shapes.CALL_ME.finditer(text))
             numbers = shapes.NUMBER.finditer(text)
-            yield from (found.span() for found in numbers if shapes.is_personal(found, self._words(field)))
-
-    def _named(self, text: str) -> Iterator[Span]:
-        done = 0
-        for label in shapes.NAMED.finditer(text):
-            name, sign = label.groups()
-            if label.end() < done or not (
-                self._is_hidden(name, True) and (found := shapes.VALUE.match(text, label.end()))
-            ):
-                continue
-            kind = str(found.lastgroup)
-            # "The token is missing" is prose, and "password: sesame" is not.
-            is_word = kind == "bare" and found[kind].isalpha() and sign != "="
-            is_sure = ":" in sign and (self._words(name) in self._fields or "password" in name.lower())
-            if self._is_hidden(name, _is_long(found[kind])) and (is_sure or not is_word):
-                done = found.end()
-                yield found.span(kind)
+            yield from (found.span() for found in numbers if shapes.is_personal(found, self._names.words(field)))
 
 
 def _is_long(value: Any) -> bool:

@@ -11,8 +11,12 @@ SECRET_NAME = re.compile(
 )
 # A short `key` is more often a map's or a ticket's.
 LONG_SECRET_NAME = re.compile(r"^key$|(?:^|_)(?:sig|signature)$")
+PASSWORD_NAME = re.compile(r"(?:pass(?:word|wd|phrase|code)|pwd|密码|口令)$")
+HEADER_NAME = re.compile(r"(?:cookies?|authorization|credentials?)$")
 PERSONAL_NAME = re.compile(
-    r"(?:^|_)(?:(?:tele|cell)?phones?|mobile|tel|fax)(?:_?(?:numbers?|no))?$|card_?(?:number|no)$|手机|电话|卡号"
+    r"(?:^|_)(?:(?:tele|cell)?phones?|mobile|tel|fax|ssns?|social_?security|national_?(?:id|insurance)|nino|passport"
+    r"|tax_?(?:payer_?)?id|id_?card|driv(?:ers?|er_s|ing)_?licen[cs]e|iban)(?:_?(?:numbers?|num|no|last_?4))?$"
+    r"|card_?(?:number|no)$|手机|电话|卡号|身份证|护照"
 )
 # A name, or the words before a number, which say that it is no phone and no card.
 REFERENCE = re.compile(
@@ -32,22 +36,19 @@ KEYS = [
         r"://[^\s/:@]{0,200}:(?P<value>[^\s/@]{1,200})@",
     )
 ]
-# A name and its value in running text: `token=abc`, `'pin': '1234'`, `my password is hunter2`.
-NAMED = re.compile(r"(?<![\w-])(?P<name>[\w-]{1,64})(?:\\?[\"'])?(?P<sign> *[:=：] *| is )")
-VALUE = re.compile(
-    r"\\?\"(?P<double>[^\"\\\n]+)|'(?P<single>[^'\n]+)"
-    r"|(?P<bare>[^\s\"'&,;<>(){}\[\]，。]*[^\s\"'&,;<>(){}\[\]，。.])"
-)
 EMAIL = re.compile(r"(?<![A-Za-z0-9._%+-])[A-Za-z0-9._%+-]{1,64}(?:@|%40)(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24}")
 NUMBER = re.compile(
     r"(?=[+(0-9])(?<![A-Za-z0-9_])(?<![0-9][.-])(?:"
     r"\+[1-9](?:[ .()-]{0,2}[0-9]){7,14}"
     r"|(?:1[ .-])?(?:\([0-9]{3}\) ?|[0-9]{3}[ .-])[0-9]{3}[ .-][0-9]{4}"
-    r"|1[3-9][0-9][ -][0-9]{4}[ -][0-9]{4}|0[0-9]{2,3}-[0-9]{7,8}"
+    r"|1[3-9][0-9][ -][0-9]{4}[ -][0-9]{4}|0[0-9]{2,3}-[0-9]{7,8}|[0-9]{3}-[0-9]{2}-[0-9]{4}"
     r"|(?P<card>[2-6][0-9]{3}(?:[ -][0-9]{4}){3}(?: [0-9]{3}(?![0-9/]))??|3[47][0-9]{2}[ -][0-9]{6}[ -][0-9]{5})"
+    r"|(?P<national>(?:\(0[1-9][0-9]{0,3}\) ?[0-9]{3,4}[ -]?[0-9]{3,4}|0[1-9](?:[ .-][0-9]{2}){4}"
+    r"|0[1-9][0-9]{0,3}(?:[ -][0-9]{3,4}[ -][0-9]{3,4}|[ /-][0-9]{6,8})|[6-9][0-9]{4} [0-9]{5}|07[0-9]{9}))"
     r"|(?P<bare>1[3-9][0-9]{9}|(?:4[0-9]|5[1-5]|2[2-7]|35|6[0245])[0-9]{14}|3[47][0-9]{13}|62[0-9]{17})"
     r")(?![A-Za-z0-9_]|[.-][0-9])"
 )
+CALL_ME = re.compile(r"(?:[Cc]all|[Tt]ext|[Rr]each|[Rr]ing) (?:me|us)(?: back)? (?:on|at) (?P<value>[0-9]{7,15})\b")
 
 
 def words(name: str) -> str:
@@ -56,9 +57,10 @@ def words(name: str) -> str:
 
 def is_personal(number: re.Match[str], field: str) -> bool:
     """Bare digits are as likely to be an order's, so they count only if nothing says so, and a card's must add up."""
-    if bare := number["bare"]:
+    if plain := number["bare"] or number["national"]:
         before = number.string[max(0, number.start() - 32) : number.start()]
-        return not REFERENCE.search(before or field) and (len(bare) == 11 or _luhn(bare))
+        digits = sum(map(str.isdecimal, plain))
+        return not REFERENCE.search(before or field) and (10 <= digits <= 12 or (digits > 12 and _luhn(plain)))
     return not number["card"] or _luhn(re.sub(r"\D", "", number["card"]))
 
 

@@ -1,11 +1,7 @@
 """The tools that a recording shows, each once."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-
-import msgspec
 
 from reach_sidecar import jsontext, recordings
 from reach_sidecar.linting.remarks import Remark, Spot
@@ -17,20 +13,6 @@ from reach_sidecar.turns import ToolSpec
 MOST_KEPT = 100_000
 
 
-class _Head(msgspec.Struct):
-    type: str
-    id: str
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The number and the id of each line that holds a list of tools."""
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            with suppress(msgspec.DecodeError):
-                if b'"tools"' in line and (head := msgspec.json.decode(line, type=_Head)).type == "tools":
-                    yield number, head.id
-
-
 class Recorded:
     """Raises `RecordingError`."""
 
@@ -39,13 +21,12 @@ class Recorded:
         self._tools: dict[str, Described] = {}
         # What is wrong with a list as a whole, once for each route or name.
         self._remarks: dict[tuple[str, str], Remark] = {}
-        lines, servers = _lines(path), set()
-        for entry in recordings.read(path):
+        servers = set()
+        for number, entry in recordings.numbered(path):
             if isinstance(entry, recordings.Route) and entry.kind == "mcp":
                 servers.add(entry.name)
             elif isinstance(entry, recordings.Tools):
-                spot = Spot(str(path), next((number for number, id_ in lines if id_ == entry.id), 1))
-                self._add(entry, spot, entry.route in servers)
+                self._add(entry, Spot(str(path), number), entry.route in servers)
             if len(self._tools) + len(servers) > MOST_KEPT:
                 raise recordings.RecordingError(f"{path}: it has over {MOST_KEPT:,} different tools; lint a part of it")
         if not self._tools:

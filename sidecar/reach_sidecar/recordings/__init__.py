@@ -5,6 +5,7 @@ A recording is JSON Lines, in no provider's shape and already redacted. Every li
     route    `Route`: a route's name, kind and upstream, before the first line that names it
     tools    `Tools`: a list offered to a model, or listed by an MCP server, before the first line that needs it
     turn     `Turn`: one request to a model, each round as the model wrote it, and the reply that the agent got
+    ending   `Ending`: a turn's tokens, which are known only after its line is written
     request  `Request`: one HTTP or MCP request of the agent's, whether or not it is a declared tool
     gap      `Gap`: how many entries were lost here, because the disk was too slow or failed
 
@@ -18,13 +19,13 @@ all digits is 15 digits that begin with 990099, and a number stays a number. Equ
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 
 from reach_sidecar import jsontext, limits
 from reach_sidecar.declared import Kind
-from reach_sidecar.turns import ToolSpec
+from reach_sidecar.turns import ToolSpec, Usage
 
 FORMAT = 1
 PLACEHOLDER = re.compile(r"redacted-[0-9a-f]{12}|990099[0-9]{9}")
@@ -102,6 +103,14 @@ class Turn(msgspec.Struct, frozen=True, tag="turn"):
         return [m for part in self.messages for m in ([part] if isinstance(part, Message) else last[slice(*part)])]
 
 
+class Ending(msgspec.Struct, frozen=True, tag="ending"):
+    # The turn's id, and its tokens over all rounds.
+    id: str
+    usage: Usage
+    # The refusal's code, if the sidecar gave one in place of asking the model.
+    stopped: str | None = None
+
+
 class Request(msgspec.Struct, frozen=True, tag="request"):
     """As the agent sent it, before any mend and without credentials."""
 
@@ -135,6 +144,14 @@ class Request(msgspec.Struct, frozen=True, tag="request"):
     roles: tuple[str, ...] = ()
     # The id of the model's call that it carries out, if the sidecar linked the two.
     call_id: str | None = None
+    # A placeholder for its `Idempotency-Key`.
+    key: str | None = None
+    # If it was stopped as a repeat: the id of the first request, and the plugin that stopped it.
+    repeat_of: str | None = None
+    guard: str | None = None
+    # True if its caller had gone before the answer came.
+    left: bool = False
+    began: float = 0
     time: float = 0
 
 
@@ -143,7 +160,7 @@ class Gap(msgspec.Struct, frozen=True, tag="gap"):
 
 
 Entry = Route | Tools | Turn | Request | Gap
-_TYPES: dict[str, type[Entry]] = {"route": Route, "tools": Tools, "turn": Turn, "request": Request, "gap": Gap}
+_TYPES: dict[str, type[Entry | Ending]] = {kind.__struct_config__.tag: kind for kind in get_args(Entry | Ending)}
 
 
 def is_recording(path: Path) -> bool:
@@ -152,7 +169,12 @@ def is_recording(path: Path) -> bool:
 
 
 def read(path: Path) -> Iterator[Entry]:
-    """Raises `RecordingError`."""
+    """The traffic alone, without how turns ended. Raises `RecordingError`."""
+    return (entry for _, entry in numbered(path) if not isinstance(entry, Ending))
+
+
+def numbered(path: Path) -> Iterator[tuple[int, Entry | Ending]]:
+    """Every entry, after the number of its line. Raises `RecordingError`."""
     try:
         with path.open("rb") as file:
             yield from _entries(iter(lambda: file.readline(LINE_BYTES), b""), path)
@@ -160,7 +182,7 @@ def read(path: Path) -> Iterator[Entry]:
         raise RecordingError(f"{path}: cannot be read: {error.strerror}") from None
 
 
-def _entries(lines: Iterator[bytes], path: Path) -> Iterator[Entry]:
+def _entries(lines: Iterator[bytes], path: Path) -> Iterator[tuple[int, Entry | Ending]]:
     torn = None
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -180,10 +202,10 @@ def _entries(lines: Iterator[bytes], path: Path) -> Iterator[Entry]:
             raise torn
         torn = None
         if entry:
-            yield entry
+            yield number, entry
 
 
-def _entry(value: Any) -> Entry | None:
+def _entry(value: Any) -> Entry | Ending | None:
     version = value.get("format") if isinstance(value, dict) else None
     if not isinstance(version, int):
         raise ValueError("not a line of a recording: it has no `format`; the `record` plugin writes recordings")

@@ -18,6 +18,7 @@ HEADER = """\
 # model answers, `expect` the calls that must come out, and `requests` what the tools then send.
 # To compare only some of a tool's arguments, add a line such as `key: {refund: [order_id]}`, here or in a case.
 """
+Count = Annotated[int, msgspec.Meta(ge=0)]
 Line = Annotated[str, msgspec.Meta(pattern=r"^[^\x00-\x1f\x7f]*\Z")]
 
 
@@ -68,8 +69,17 @@ class Round(Part):
     results: list[str] = []
 
 
+class Usage(Part):
+    """Tokens. `input` includes `cached`."""
+
+    input: Count = 0
+    output: Count = 0
+    cached: Count = 0
+
+
 class Request(Part):
     route: Line
+    # The tool that it must be taken for.
     tool: str | None = None
     # One of: a method, path and query; the name of a tool on an MCP server; or neither, for the sidecar's door.
     http: Annotated[str, msgspec.Meta(pattern=r"^[A-Z-]+ (/[!-~]*)?\Z")] | None = None
@@ -82,6 +92,10 @@ class Request(Part):
     # What the sidecar is to do with it: send it, or answer with this code.
     expect: str = "sent"
     mended: dict[str, Any] = {}
+    idempotency_key: Line | None = None
+    # For a repeat whose first write cannot be played as it went, as when it timed out: the plugin that stopped it.
+    # It may then be sent, as long as that plugin is still enforced for its tool.
+    guard: str | None = None
 
     def __post_init__(self) -> None:
         if not (self.http or self.mcp or self.tool):
@@ -90,12 +104,16 @@ class Request(Part):
 
 class Turn(Part):
     # How many of the earlier messages stay, if the agent did not just add to them.
-    keep: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    keep: Count | None = None
     # These hold from this turn on.
     route: Line | None = None
     tools: str | None = None
+    model_name: str | None = None
     messages: list[Message] = []
     model: list[Round] = []
+    usage: Usage | None = None
+    # The code of the refusal that the sidecar is to give in place of asking the model.
+    stopped: str | None = None
     hidden: list[str] = []
     expect: list[Call] = []
     requests: list[Request] = []

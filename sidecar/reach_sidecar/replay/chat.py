@@ -7,7 +7,7 @@ from reach_sidecar import jsontext
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import Result
 from reach_sidecar.protocols.values import Json, mapping, objects, string
-from reach_sidecar.replay.cases import Call, Tool
+from reach_sidecar.replay.cases import Call, Tool, Usage
 
 
 def tool(spec: Tool) -> Json:
@@ -34,9 +34,13 @@ def assistant(text: str, calls: list[Call], freeform: Container[str], prefix: st
     )
 
 
-def completion(message: Json) -> Result:
+def completion(message: Json, usage: Usage) -> Result:
     choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
-    return Result.of({"id": "replay", "object": "chat.completion", "model": "recorded", "choices": [choice]})
+    tokens = {"prompt_tokens": usage.input, "completion_tokens": usage.output}
+    head = {"id": "replay", "object": "chat.completion", "model": "recorded"}
+    return Result.of(
+        head | {"choices": [choice], "usage": tokens | {"prompt_tokens_details": {"cached_tokens": usage.cached}}}
+    )
 
 
 def message_in(completion: Any) -> Json | None:

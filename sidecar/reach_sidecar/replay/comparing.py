@@ -1,9 +1,9 @@
 """What counts as a difference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from decimal import Decimal
 from difflib import SequenceMatcher
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -18,7 +18,7 @@ Keys = Mapping[str, Sequence[str]]
 
 class Difference(msgspec.Struct):
     turn: int
-    kind: Literal["order", "arguments", "calls", "hidden", "request", "error"]
+    kind: Literal["order", "arguments", "calls", "hidden", "stopped", "request", "error"]
     summary: str
     # Each begins with `-` for what was expected, `+` for what came, or a space for both.
     lines: list[str] = []
@@ -80,13 +80,35 @@ def _changed(expected: Call, got: Call, keys: Keys) -> list[str]:
     return [f"{got.tool}.{k}" for k in old | new if (k in old, _text(old.get(k))) != (k in new, _text(new.get(k)))]
 
 
-def of_request(turn: int, request: Request, code: str | None, mended: dict[str, Any]) -> Difference | None:
-    got = outcome(code)
-    # A repeat of a write that had timed out need not be one now, when the first is answered at once.
-    agrees = got == request.expect or (request.expect, got) == ("replayed", "sent")
+def of_stop(turn: int, expected: str | None, got: str | None) -> Difference | None:
+    old, new = (f"stopped with {code}" if code else "the model is asked" for code in (expected, got))
+    return None if old == new else Difference(turn, "stopped", "the turn fares otherwise", [f"- {old}", f"+ {new}"])
+
+
+class Fate(NamedTuple):
+    """What became of a request. `guards` are the plugins that are enforced for its tool."""
+
+    code: str | None
+    tool: str | None
+    mended: dict[str, Any]
+    guards: Container[str]
+
+
+def of_request(turn: int, request: Request, fate: Fate) -> Difference | None:
+    what, got, mended = (
+        f"{request.route}: {request.http or request.mcp or request.tool}",
+        outcome(fate.code),
+        fate.mended,
+    )
+    if request.tool and fate.tool != request.tool:
+        lines = [f"- {request.tool}: {request.expect}", f"+ {fate.tool or 'no tool'}: {got}"]
+        return Difference(turn, "request", f"the request {what} no longer matches {request.tool}", lines)
+    if request.guard and request.guard not in fate.guards:
+        lines = [f"- stopped as a repeat by {request.guard}", f"+ {got}"]
+        return Difference(turn, "request", f"the request {what} is no longer guarded", lines)
+    agrees = got == request.expect or (request.guard and {got, request.expect} == {"sent", "replayed"})
     if agrees and _text(mended) == _text(request.mended):
         return None
-    what = f"{request.route}: {request.http or request.mcp or request.tool}"
     old, new = (
         how + (f", mended to {_text(mends)}" if mends else "")
         for how, mends in ((request.expect, request.mended), (got, mended))

@@ -1,16 +1,18 @@
 """Turns recordings into cases: one for each conversation, and one for each route's requests that belong to none."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
 from reach_sidecar import recordings
-from reach_sidecar.replay.cases import Call, Case, Message, ReplayError, Request, Round, Suite, Tool, Turn
+from reach_sidecar.replay.cases import Call, Case, Message, ReplayError, Request, Round, Suite, Tool, Turn, Usage
 from reach_sidecar.replay.comparing import outcome
 from reach_sidecar.turns import ToolSpec
 
 _IN_PATHS = "/%:@!$&'()*+,;="
+NAME_WORDS, NAME_CHARS = 8, 60
 
 
 @dataclass
@@ -19,6 +21,9 @@ class _Conversation:
     history: list[recordings.Message] = field(default_factory=list)
     route: str | None = None
     tools: str = ""
+    model: str = ""
+    # When each request ended that a replay can answer as it was answered, by its id.
+    answered: dict[str, float] = field(default_factory=dict)
     # What the sidecar has carried out for the turn whose line is yet to come.
     served: list[Call] = field(default_factory=list)
 
@@ -30,8 +35,9 @@ class _Gatherer:
         self._kinds: dict[str, str] = {}
         self._lists: dict[str, str] = {}
         self._conversations: dict[str, _Conversation] = {}
+        self._unended: dict[str, Turn] = {}
 
-    def add(self, entry: recordings.Entry) -> None:
+    def add(self, entry: recordings.Entry | recordings.Ending) -> None:
         match entry:
             case recordings.Route():
                 self._kinds[entry.name] = entry.kind
@@ -43,6 +49,9 @@ class _Gatherer:
                 self.suite.tools[name] = list(map(_tool, entry.tools))
             case recordings.Turn():
                 self._turn(entry, self._conversation(entry.session, entry))
+            case recordings.Ending(usage=used) if turn := self._unended.pop(entry.id, None):
+                counts = [max(0, count) for count in (used.input, used.output, used.cached)]
+                turn.usage, turn.stopped = Usage(*counts) if any(counts) else None, entry.stopped
             case recordings.Request():
                 self._request(entry, self._conversation(entry.session or f"requests to {entry.route}", entry))
             case recordings.Gap():
@@ -81,7 +90,11 @@ class _Gatherer:
             expect=so_far.served + expect,
         )
         so_far.case.turns.append(turn)
-        so_far.case.model = entry.model or so_far.case.model
+        self._unended[entry.id] = turn
+        if entry.model and not so_far.model:
+            so_far.case.model = so_far.model = entry.model
+        elif entry.model not in ("", so_far.model):
+            turn.model_name = so_far.model = entry.model
         so_far.history, so_far.route, so_far.tools, so_far.served = [*history, entry.reply], entry.route, tools, []
 
     def _request(self, entry: recordings.Request, so_far: _Conversation) -> None:
@@ -95,14 +108,21 @@ class _Gatherer:
         request = Request(route=entry.route, tool=entry.tool, http=http, mcp=entry.mcp, mended=entry.mended)
         request.expect = outcome(entry.code)
         request.status = entry.status if entry.status >= 200 and request.expect == "sent" else 200
+        request.idempotency_key = entry.key
+        if entry.repeat_of and not (entry.code == "replayed" and entry.repeat_of in so_far.answered):
+            request.guard = entry.guard
+        elif entry.repeat_of and entry.began < so_far.answered[entry.repeat_of]:
+            request.guard = entry.guard  # The two ran at once, and a replay sends one at a time.
+        elif not (entry.code or entry.failed or entry.left):
+            so_far.answered[entry.id] = entry.time
         if http is None:
             request.arguments = arguments
         else:
             request.query = dict(entry.query)
             request.body = arguments if entry.encoding == "other" else entry.body
             request.encoding = entry.encoding if entry.encoding in ("form", "text") else "json"
-        # With no conversation to say what belongs together, each stands alone.
-        if not (so_far.case.turns and entry.session):
+        # With no conversation to say what belongs together, each but a repeat stands alone.
+        if not (so_far.case.turns and (entry.session or entry.repeat_of)):
             so_far.case.turns.append(Turn())
         so_far.case.turns[-1].requests.append(request)
 
@@ -111,12 +131,27 @@ def gather(paths: Iterable[Path]) -> tuple[Suite, int]:
     """The cases, and how many entries the recordings say that they lack. Raises `RecordingError`."""
     gatherer = _Gatherer()
     for path in paths:
-        for entry in recordings.read(path):
+        for _, entry in recordings.numbered(path):
             gatherer.add(entry)
     gatherer.suite.cases = [case for case in gatherer.suite.cases if case.turns]
     if not gatherer.suite.cases:
         raise ReplayError("the recording holds no conversation and no request")
+    _name(gatherer.suite.cases)
     return gatherer.suite, gatherer.lost
+
+
+def _name(cases: list[Case]) -> None:
+    """After the user's first words, where there are any."""
+    counts, taken = Counter[str](), set[str]()
+    for case in cases:
+        said = (
+            message.user.split(None, NAME_WORDS) for turn in case.turns for message in turn.messages if message.user
+        )
+        case.name = plain = " ".join(next(filter(None, said), [])[:NAME_WORDS])[:NAME_CHARS].rstrip() or case.name
+        while case.name in taken:
+            counts[plain] += 1
+            case.name = f"{plain} ({counts[plain] + 1})"
+        taken.add(case.name)
 
 
 def _tool(spec: ToolSpec) -> Tool:

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from reach_sidecar import jsontext
-from reach_sidecar.messages import Result
+from reach_sidecar.messages import KEY_HEADER, Result
 from reach_sidecar.policy.compiled import Policy
 from reach_sidecar.protocols import mcp
 from reach_sidecar.protocols.values import mapping
@@ -21,6 +21,11 @@ def posted(target: str, body: Any) -> Wire:
 
 
 def wire(request: Request, calls: Sequence[Call], policy: Policy) -> Wire:
+    method, target, headers, body = _keyless(request, calls, policy)
+    return method, target, headers | ({KEY_HEADER: request.idempotency_key} if request.idempotency_key else {}), body
+
+
+def _keyless(request: Request, calls: Sequence[Call], policy: Policy) -> Wire:
     route = f"/{quote(request.route)}"
     if request.mcp:
         params = {"name": request.mcp, "arguments": request.arguments}

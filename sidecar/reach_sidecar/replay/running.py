@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,12 +12,12 @@ from reach_sidecar.catalogue import Catalogue
 from reach_sidecar.events import new_id
 from reach_sidecar.messages import Result
 from reach_sidecar.protocols.values import Json, mapping, objects
-from reach_sidecar.replay import chat, comparing, placeholders, requests
-from reach_sidecar.replay.cases import Call, Case, Message, ReplayError, Request, Round, Suite, Turn
+from reach_sidecar.replay import chat, comparing, modes, placeholders, requests
+from reach_sidecar.replay.cases import Call, Case, Message, ReplayError, Request, Round, Suite, Turn, Usage
 from reach_sidecar.replay.comparing import Difference
 from reach_sidecar.replay.live import LiveModel
+from reach_sidecar.replay.operator import Operator
 from reach_sidecar.replay.stage import IDENTITY, MARK, Respond, Stage, StandIn, load_policy, staged
-from reach_sidecar.services import AdminError
 
 # The sidecar's clock skips ahead, so that no case meets another's cache or writes, and no turn another's quota.
 BETWEEN_CASES, BETWEEN_TURNS = 2 * 86400, 61
@@ -32,11 +31,18 @@ class Outcome(msgspec.Struct):
 
 
 async def run(
-    suite: Suite, policy_file: Path, installed: Catalogue, live: LiveModel | None, done: Callable[[], object]
+    suite: Suite,
+    policy_file: Path,
+    installed: Catalogue,
+    live: LiveModel | None,
+    done: Callable[[], object],
+    warn: Callable[[str], object],
 ) -> list[Outcome]:
     """Raises `PolicyError` and `ReplayError`."""
     stand_in, outcomes = StandIn(), []
     policy = load_policy(policy_file, installed, stand_in)
+    if warning := modes.shadow_warning(policy):
+        warn(warning)
     placeholders.admit(suite, policy)
     async with staged(policy, stand_in) as stage:
         for case in suite.cases:
@@ -61,8 +67,8 @@ class Agent:
         self._route: str | None = None
         self._tools = ""
         self._listed: dict[str, set[str]] = {}
-        # The approvals that wait, by their call.
-        self._held: dict[str, str] = {}
+        self._model = case.model
+        self._operator = Operator(stage)
         self._number = 0
         self._found: list[Difference] = []
 
@@ -71,6 +77,7 @@ class Agent:
         for self._number, turn in enumerate(turns, 1):
             self._stage.clock.skipped += BETWEEN_TURNS
             self._route, self._tools = turn.route or self._route, self._tools if turn.tools is None else turn.tools
+            self._model = turn.model_name or self._model
             # The requests carry out the expected calls, so with other calls they would not have been made.
             if not turn.asks or await self._ask(turn):
                 following = turns[self._number].messages if self._number < len(turns) else []
@@ -139,6 +146,8 @@ class Agent:
         for message in turn.messages:
             self._add(message, freeform)
         rounds, current, hidden, failures = iter(turn.model), Round(), list[str](), list[ReplayError]()
+        # The turn's tokens all count in its first round.
+        usages = iter([turn.usage or Usage()])
 
         async def model(request: messages.Request) -> Result:
             nonlocal current
@@ -146,7 +155,8 @@ class Agent:
             body, current = jsontext.loads(request.body), next(rounds, Round())
             if not self._live:
                 hidden.extend({call.tool for call in current.calls} & names - chat.offered(body) - set(turn.hidden))
-                return chat.completion(chat.assistant(current.say, current.calls, freeform, self._prefix()))
+                message = chat.assistant(current.say, current.calls, freeform, self._prefix())
+                return chat.completion(message, next(usages, Usage()))
             try:
                 return await self._live.answer(body, self._stage.client)
             except ReplayError as error:
@@ -154,8 +164,8 @@ class Agent:
                 return Result.of({}, 400)
 
         self._stage.stand_in.result_of = lambda call: _recorded_result(call, [current, *turn.model])
-        await self._approve(turn.expect)
-        body = {"model": self._case.model, "messages": self._history}
+        await self._operator.before_turn(turn)
+        body = {"model": self._model, "messages": self._history}
         body |= {"tools": list(map(chat.tool, tools))} if tools else {}
         result = await self._send(requests.posted(f"/{quote(self._model_route())}{self._path()}", body), model)
         if failures:
@@ -164,11 +174,12 @@ class Agent:
         got = self._served() + chat.calls_in(reply)
         agrees = self._note(
             comparing.of_calls(self._number, turn.expect, got, self._keys, self._case.any_order)
+            or comparing.of_stop(self._number, turn.stopped, self._stopped())
             if reply
             else Difference(self._number, "error", f"the sidecar answered HTTP {result.status}: {result.reason}")
         )
         if agrees:
-            await self._remember_holds()
+            await self._operator.remember()
             for name in sorted(hidden):
                 self._note(
                     Difference(self._number, "hidden", f"the model is no longer offered {name}, which it called")
@@ -185,6 +196,10 @@ class Agent:
         prefix = self._stage.policy.upstreams[self._model_route()].spec.upstream.prefix
         return "/chat/completions" if prefix.endswith("/v1") else "/v1/chat/completions"
 
+    def _stopped(self) -> str | None:
+        events = self._stage.stand_in.events
+        return next((event.code for event in events if (event.event, event.status) == ("turn", "answered")), None)
+
     def _served(self) -> list[Call]:
         stand_in = self._stage.stand_in
         codes = {event.id: event.code for event in stand_in.events if event.event == "result"}
@@ -200,14 +215,18 @@ class Agent:
 
         if request.mcp and request.expect == "sent" and await self._is_hidden(request):
             self._note(Difference(self._number, "hidden", f"route {request.route} no longer lists {request.mcp}"))
-        if request.expect == "sent":
-            await self._approve([Call(tool=request.tool or "", arguments=call.arguments) for call in turn.expect])
-        self._stage.stand_in.result_of = lambda call: requests.result(text)
-        result = await self._send(requests.wire(request, turn.expect, self._stage.policy), service)
-        seen = self._stage.stand_in.calls
+        stand_in, policy = self._stage.stand_in, self._stage.policy
+        await self._operator.before_request(request)
+        stand_in.result_of = lambda call: requests.result(text)
+        result = await self._send(requests.wire(request, turn.expect, policy), service)
+        seen = stand_in.calls
         mended = {name: mapping(call.arguments).get(name) for call in seen for name in call.changed}
-        if self._note(comparing.of_request(self._number, request, result.headers.get("Reach-Code"), mended)):
-            await self._remember_holds()
+        # One that is refused before any plugin judges it has only its event.
+        tools = [call.name for call in seen] + [event.tool for event in stand_in.events if event.event == "result"]
+        guards = modes.enforced(policy, seen[0]) if seen else ()
+        fate = comparing.Fate(result.headers.get("Reach-Code"), next(iter(tools), None), mended, guards)
+        if self._note(comparing.of_request(self._number, request, fate)):
+            await self._operator.remember(request)
 
     async def _is_hidden(self, request: Request) -> bool:
         tools = self._suite.servers.get(request.route, [])
@@ -222,22 +241,6 @@ class Agent:
             result = await self._send(requests.posted(f"/{quote(request.route)}", asking), server)
             self._listed[request.route] = {tool["name"] for tool in objects(mapping(result.value()).get("tools"))}
         return any(tool.name == request.tool for tool in tools) and request.mcp not in self._listed[request.route]
-
-    async def _remember_holds(self) -> None:
-        """These were held in the recording too."""
-        held = [event for event in self._stage.stand_in.events if event.code == "pending_confirm" and event.tool]
-        if held and (listing := self._stage.services.admin.get(("GET", "/api/approvals"))):
-            for approval in jsontext.loads(jsontext.dumps(await listing({}))):
-                self._held[comparing.shown(Call(tool=approval["tool"], arguments=approval["arguments"]), {})] = (
-                    approval["id"]
-                )
-
-    async def _approve(self, expected: list[Call]) -> None:
-        """A call that was held, and is later expected to pass, was approved in between."""
-        for call in expected if self._held else ():
-            if approval := self._held.pop(comparing.shown(Call(tool=call.tool, arguments=call.arguments), {}), None):
-                with suppress(AdminError):
-                    await self._stage.services.admin["POST", "/api/approvals/{id}/approve"]({"id": approval})
 
 
 def _recorded_result(call: calls.Call, rounds: list[Round]) -> Result:

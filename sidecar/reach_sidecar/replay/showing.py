@@ -33,8 +33,8 @@ def as_text(outcomes: list[Outcome]) -> Iterator[str]:
     yield "{passed} passed, {failed} failed (expected calls: {calls})".format(**totals(outcomes))
 
 
-def as_json(outcomes: list[Outcome]) -> dict[str, Any]:
-    return {**totals(outcomes), "cases": msgspec.to_builtins(outcomes)}
+def as_json(outcomes: list[Outcome], warnings: list[str]) -> dict[str, Any]:
+    return {**totals(outcomes), "warnings": warnings, "cases": msgspec.to_builtins(outcomes)}
 
 
 def as_junit(outcomes: list[Outcome]) -> bytes:

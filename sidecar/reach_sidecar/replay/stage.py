@@ -34,7 +34,7 @@ Respond = Callable[[Request], Awaitable[Result]]
 # Marks the replay's own requests, and has a secret as its value, since others can reach the port.
 MARK = "X-Replay"
 IDENTITY = {"session": "Reach-Session", "actor": "Reach-Actor", "roles": "Reach-Roles"}
-_DECIDING = {"edit_request", "judge", "wrap", "serve", "edit_result"}
+DECIDING = {"edit_request", "judge", "wrap", "serve", "edit_result"}
 _LOADING = {"wanted", "declare", "check"}
 _NOWHERE = Refusal("unavailable", "A replay sends nothing.", "a replay sends nothing")
 
@@ -90,7 +90,7 @@ class SkippingClock(Clock):
 
 def _disarmed(plugin: Plugin) -> Plugin:
     """One that carries out tools, lends access or only watches is still read from the policy, but never runs."""
-    if not plugin.in_replay or plugin.grants or "declare" in plugin.hooks or _DECIDING.isdisjoint(plugin.hooks):
+    if not plugin.in_replay or plugin.grants or "declare" in plugin.hooks or DECIDING.isdisjoint(plugin.hooks):
         return replace(plugin, hooks={name: hook for name, hook in plugin.hooks.items() if name in _LOADING})
     return plugin
 
