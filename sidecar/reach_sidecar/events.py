@@ -29,6 +29,12 @@ class Caller(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     def traced(self, trace: str) -> "Caller":
         return Caller(self.session, self.actor, trace, self.roles, self.carried)
 
+    def filled_from(self, other: "Caller") -> "Caller":
+        """What this one does not say is as the other has it."""
+        session, actor, roles = self.session or other.session, self.actor or other.actor, self.roles or other.roles
+        traced = self if self.trace else other
+        return Caller(session, actor, traced.trace, roles, self.carried or other.carried, traced.span, traced.sampled)
+
     def carrying(self, **numbers: float) -> "Caller":
         return msgspec.structs.replace(self, carried=tuple((dict(self.carried) | numbers).items()))
 

@@ -324,9 +324,9 @@ def test_credentials_go_out_and_never_come_back(doors, call, id, status):
 
 
 @every_way
-def test_trim_projects_for_a_tool_that_asks(call, id):
+def test_trim_projects_for_a_tool_that_asks_but_never_for_a_step(call, id, way):
     data = call("short")["data"]
-    assert (data["id"], "nth" in data) == (id, False)
+    assert (data["id"], "nth" in data) == (id, way == "step")
 
 
 @every_way

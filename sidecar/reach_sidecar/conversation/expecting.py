@@ -26,7 +26,4 @@ class Expected(list[tuple[str, Caller]]):
             return given
         # If it could be either of two, it is nobody's, but is still bound by what the latest one carries.
         own = found[0] if len(found) == 1 else Caller()
-        session, actor, roles = given.session or own.session, given.actor or own.actor, given.roles or own.roles
-        traced = given if given.trace else own
-        known = Caller(session, actor, traced.trace, roles, found[-1].carried, traced.span, traced.sampled)
-        return known.carrying(**dict(given.carried))
+        return given.filled_from(own).carrying(**dict(found[-1].carried) | dict(given.carried))

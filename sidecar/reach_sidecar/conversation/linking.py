@@ -174,11 +174,7 @@ class Links:
             call.linking = "ambiguous: several conversations made this call"
         else:
             call.linking = "model call"
-            own = entry.caller
-            session, traced = given.session or link.session, given if given.trace else own
-            actor, roles = given.actor or own.actor, given.roles or own.roles
-            carried = given.carried or own.carried
-            call.caller = Caller(session, actor, traced.trace, roles, carried, traced.span, traced.sampled)
+            call.caller = given.filled_from(entry.caller)
 
         def finish(state: State) -> None:
             def mark(rows: _Rows) -> None:
