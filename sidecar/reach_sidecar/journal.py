@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from reach_sidecar import limits
+from reach_sidecar.sink import Sink
 from reach_sidecar.worker import Worker
 
 log = logging.getLogger("reach")
@@ -24,7 +25,7 @@ class FileJournal:
     def __init__(self, path: Path | None) -> None:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         self._fd = os.open(path, flags, 0o600) if path else os.dup(sys.stdout.fileno())
-        self._thread = Worker("journal")
+        self._sink, self._thread = Sink(self._fd), Worker("journal")
         self._loop = asyncio.get_running_loop()
         self._lines: list[bytes] = []
         self._size = 0
@@ -38,6 +39,7 @@ class FileJournal:
     def write(self, line: bytes) -> None:
         if self._size > BACKLOG_BYTES:
             self.dropped += 1
+            self._fail("it is blocked")
             return
         self._lines.append(line)
         self._size += len(line)
@@ -55,6 +57,7 @@ class FileJournal:
             async with asyncio.timeout(COMMIT_SECONDS):
                 return bool(await done)
         except TimeoutError:
+            self._fail("it is blocked")
             return False
 
     def _tick(self) -> None:
@@ -65,7 +68,7 @@ class FileJournal:
         if not self._busy and self._lines:
             self._busy = True
             self._remember(batch := b"".join(self._lines), len(self._lines))
-            written = self._thread.run(self._write_out, batch)
+            written = self._thread.run(self._sink.write, batch)
             written.add_done_callback(partial(self._written, len(self._lines), self._waiting))
             self._lines, self._waiting, self._size = [], [], 0
 
@@ -78,18 +81,18 @@ class FileJournal:
     def recent(self, after: int = 0) -> tuple[int, list[bytes]]:
         return self._count, [line for end, batch in self._recent if end > after for line in batch.splitlines()]
 
-    def _write_out(self, batch: bytes) -> None:
-        # A failed write may have left half a line, which must not spoil the next one.
-        data = memoryview(b"\n" * self._failing + batch)
-        while data:
-            data = data[os.write(self._fd, data) :]
+    def _fail(self, cause: object) -> None:
+        if not self._failing:
+            log.error("cannot write the audit (%s): declared writes are refused until this is mended", cause)
+        self._failing = True
 
     def _written(self, count: int, waiting: list[asyncio.Future[bool]], written: asyncio.Future[None]) -> None:
         error = written.exception()
         if error:
             self.dropped += count
-            if not self._failing:
-                log.error("cannot write the audit (%s): declared writes are refused until this is mended", error)
+            self._fail(error)
+        elif self._failing:
+            log.info("the audit is being written again; %d lines have been lost so far", self.dropped)
         self._busy, self._failing = False, error is not None
         for done in waiting:
             if not done.done():
@@ -100,4 +103,6 @@ class FileJournal:
     async def close(self) -> None:
         if await self.commit(b""):
             os.close(self._fd)
+        else:
+            log.error("stopping with audit lines unwritten")
         self._thread.close()

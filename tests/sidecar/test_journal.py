@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from reach_sidecar import journal as module
+from reach_sidecar import sink
 from reach_sidecar.journal import FileJournal
 
 
@@ -25,7 +26,7 @@ async def journal(path):
 @pytest.fixture
 def disk(journal, monkeypatch):
     """Set `write` to change how the journal's writes go."""
-    monkeypatch.setattr(module, "os", disk := SimpleNamespace(write=os.write, close=os.close))
+    monkeypatch.setattr(sink, "os", disk := SimpleNamespace(write=os.write))
     return disk
 
 

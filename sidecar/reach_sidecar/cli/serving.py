@@ -49,16 +49,23 @@ def _sidecar_flags(listen: str, admin: str, audit: str) -> Callable[[F], F]:
     return add
 
 
+def _allow_many_sockets() -> None:
+    """Each stream takes two, and the usual soft limit is 1,024."""
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
 def _serve(work: Coroutine[Any, Any, int], level: int) -> None:
     import uvloop
 
     from reach_sidecar.app import StartError
     from reach_sidecar.catalogue import PluginError
+    from reach_sidecar.logs import LogHandler
     from reach_sidecar.policy.source import PolicyError
     from reach_sidecar.secrets import BlankingFormatter
     from reach_sidecar.store import StoreError
 
-    handler = logging.StreamHandler()
+    handler = LogHandler(2)
     handler.setFormatter(BlankingFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("reach").setLevel(level)
@@ -89,8 +96,7 @@ def run(**flags: Any) -> None:
                 sidecar.grace = 0
         return 0
 
-    with suppress(ValueError, OSError):  # Each stream takes two sockets, and the usual soft limit is 1,024.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    _allow_many_sockets()
     _serve(until_signalled(), logging.INFO)
 
 
@@ -111,6 +117,7 @@ def exec_(command: tuple[str, ...], **flags: Any) -> None:
             except OSError as error:
                 click.echo(f"Error: cannot run {command[0]}: {error.strerror}", err=True)
                 return 127
+            _allow_many_sockets()  # Only now, so that the command keeps the limit that it was given.
 
             def forward(number: int) -> None:
                 # A terminal sends Ctrl-C to the command itself.

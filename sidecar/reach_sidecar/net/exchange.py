@@ -12,7 +12,7 @@ from reach_sidecar import limits
 from reach_sidecar.limits import TooLarge
 from reach_sidecar.messages import Broken, Headers, Result, Stream
 from reach_sidecar.net.headers import head_bytes
-from reach_sidecar.net.wire import Wire, write_soon
+from reach_sidecar.net.wire import STALL_SECONDS, Wire, write_soon
 from reach_sidecar.protocols.urls import Origin
 
 # A body up to this size is read before it is sent on, so that a request that never left can be tried again.
@@ -89,7 +89,7 @@ class Exchange:
         if (self._raw.content_length or 0) > limits.BODY_BYTES:
             raise TooLarge("the request's body")
         self._invite_body()
-        body = Result(rest=_Upload(content))
+        body = Result(rest=_Upload(self._raw))
         if not await body.read():
             self._begun = body.body
             raise TooLarge("the request's body")
@@ -103,7 +103,7 @@ class Exchange:
             return await self.read()
         if not self._begun:
             self._invite_body()
-        return _Upload(self._raw.content, self._begun)
+        return _Upload(self._raw, self._begun)
 
     def upgraded(self) -> Stream:
         """What the agent sends after the handshake."""
@@ -166,17 +166,24 @@ class Exchange:
 
 
 class _Upload:
-    def __init__(self, content: Any, begun: bytes = b"") -> None:
-        self._content, self._begun = content, begun
+    def __init__(self, request: web.BaseRequest, begun: bytes = b"") -> None:
+        self._request, self._begun = request, begun
 
     async def read(self) -> bytes:
         if begun := self._begun:
             self._begun = b""
             return begun
+        stalled = asyncio.get_running_loop().call_later(STALL_SECONDS, self._hang_up)
         try:
-            return bytes(await self._content.readany())
+            return await self._request.content.readany()
         except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
             raise Broken from None
+        finally:
+            stalled.cancel()
+
+    def _hang_up(self) -> None:
+        if transport := self._request.transport:
+            transport.abort()
 
     def close(self) -> None:
         pass

@@ -28,7 +28,7 @@ from reach_sidecar.net.sniffing import (
     original_destination,
     peek,
 )
-from reach_sidecar.net.wire import Wire, reset_on_close
+from reach_sidecar.net.wire import STALL_SECONDS, Wire, drop_when_unread, reset_on_close
 from reach_sidecar.protocols.urls import Origin
 
 log = logging.getLogger("reach")
@@ -66,6 +66,11 @@ def bind(address: tuple[str, int]) -> socket.socket:
     return socket.create_server(address, family=family, backlog=2048)
 
 
+async def _first_words(sock: socket.socket) -> bytes:
+    async with asyncio.timeout(STALL_SECONDS):
+        return await peek(sock)
+
+
 async def _client_speaks_first(spoken: asyncio.Task[bytes], early: asyncio.Task[Wire] | None, patience: float) -> bool:
     if early is None:
         await asyncio.wait([spoken], timeout=patience)
@@ -95,6 +100,7 @@ class Listener:
         self._server = web.Server(
             self._handle,
             handler_cancellation=True,
+            keepalive_timeout=STALL_SECONDS,
             auto_decompress=False,
             access_log=None,
             logger=silent,
@@ -150,6 +156,7 @@ class Listener:
         if destination := original_destination(sock):
             return await self._captured(sock, destination)
         if (wanted := await self._read_connect(sock)) is None:
+            drop_when_unread(sock)
             await self._loop.connect_accepted_socket(self._server, sock)
             return True
         server = await self._handler.tunnel(wanted.host, wanted.port)
@@ -205,7 +212,7 @@ class Listener:
 
     async def _read_connect(self, sock: socket.socket) -> Origin | None:
         """Where a CONNECT wants to go, its head consumed. None, with nothing consumed, for any other request."""
-        data = await peek(sock)
+        data = await _first_words(sock)
         async with asyncio.timeout(HEAD_SECONDS):
             while b"CONNECT ".startswith(data[:8]):
                 if end := HEAD_END.search(data):
@@ -218,7 +225,8 @@ class Listener:
 
     async def _open_up(self, sock: socket.socket, origin: Origin) -> bool:
         # Node tunnels plain HTTP too.
-        secure = (await peek(sock))[0] == TLS_HANDSHAKE
+        secure = (await _first_words(sock))[0] == TLS_HANDSHAKE
+        drop_when_unread(sock)
         _arrived_for.set(origin if secure else origin._replace(scheme="http"))
         try:
             context = self._authority.context_for(origin.host) if secure else None

@@ -9,12 +9,21 @@ from typing import cast
 from reach_sidecar.messages import Broken
 
 HIGH_WATER = 256 * 1024
+# How long an agent may leave a request unfinished, or a reply unread. It may be at a breakpoint, or behind a
+# load balancer that keeps idle connections for an hour.
+STALL_SECONDS = 3630.0
 KEEPALIVE = {"TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_KEEPIDLE": 30}
 
 
 def reset_on_close(sock: socket.socket) -> None:
     with suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def drop_when_unread(sock: socket.socket) -> None:
+    """Only the kernel can tell a slow reader from one that has stopped. Other systems than Linux lack the option."""
+    with suppress(AttributeError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_SECONDS * 1000))
 
 
 def write_soon(transport: asyncio.Transport, data: bytes) -> None:
