@@ -278,11 +278,12 @@ class Asking:
 
     async def _deliver(self, reply: Reply, seen: Message, seen_id: str, released: list[Judged]) -> None:
         """The agent may act on the first byte, so the turn is filed before that."""
-        await self._file(reply, seen, seen_id, released)
         if self._chain.listeners:
             self._chain.replied(
                 self._turn, self._heard, Message("assistant", seen.text or reply.text(), calls=reply.calls)
             )
+        # After the listeners, since an agent that has a stream's last event may hang up during this wait.
+        await self._file(reply, seen, seen_id, released)
         while late := await self._outlet.deliver([item.call.receipt for item in released]):
             if late.calls[: len(reply.calls)] != reply.calls:
                 raise Broken
