@@ -28,4 +28,4 @@ class Sink:
                 except BlockingIOError:  # Whoever shares the pipe can make it non-blocking, as Node does.
                     select.select([], [self._fd], [])
                 else:
-                    self._torn, data = data[written - 1 : written] != b"\n", data[written:]
+                    self._torn, data = data[written - 1] != ord("\n"), data[written:]

@@ -11,7 +11,9 @@ from . import ends, traffic
 from .gauges import memory_mib, sockets
 
 AGENTS = 32
-STORE_LIMIT_MIB = 32
+# The limit is reached before halfway, and leaves room for links, which are kept 10 minutes whatever the limit.
+STORE_BYTES_A_REQUEST = 200
+LEAST_STORE_MIB = 24
 SAMPLE_SECONDS = 0.1
 # How far a figure's peak in the last three tenths may be above its peak before them: a share, or an amount if more.
 SHARE = 0.03
@@ -54,7 +56,9 @@ async def run(requests):
         agent.hang_up()
 
     async with ends.upstream(traffic.answer) as url:
-        flags = ["--store-limit", str(STORE_LIMIT_MIB), "--audit", os.devnull]
+        limit = max(LEAST_STORE_MIB, requests * STORE_BYTES_A_REQUEST >> 20)
+        print(f"The store's limit is {limit} MiB, and write records are kept for {traffic.WRITE_TTL}")
+        flags = ["--store-limit", str(limit), "--audit", os.devnull]
         with ends.sidecar(traffic.policy(url), *flags) as sidecar:
             address = urlsplit(sidecar.url)
             agents = [traffic.Agent((address.hostname, address.port), tally) for _ in range(AGENTS)]
