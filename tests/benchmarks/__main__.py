@@ -6,19 +6,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cpu, plugins
+from . import cpu, litellm, paths, plugins, scaling
 from .proxies import PROXIES
 from .table import skippable
 from .workloads import WORKLOADS
 
-PARTS = {"cpu": cpu, "plugins": plugins}
+PARTS = {"cpu": cpu, "plugins": plugins, "paths": paths, "scaling": scaling, "litellm": litellm}
 
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (all)")
     parser.add_argument("-r", "--rounds", type=int, default=3, help="each figure is the median of this many (3)")
-    parser.add_argument("-d", "--seconds", type=float, help="length of a round (from 0.4 to 5, by workload)")
+    parser.add_argument("-d", "--seconds", type=float, help="length of a round (from 0.3 to 5, by workload)")
     parser.add_argument("-k", "--rows", default="", metavar="TEXT", help="plugins, paths, scaling: rows with this text")
     parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="cpu: rows")
     parser.add_argument("--only", choices=PROXIES, help="cpu: measure one proxy; CPU targets are then not checked")

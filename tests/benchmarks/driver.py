@@ -5,7 +5,8 @@ import gc
 import json
 import os
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import httptools
@@ -100,23 +101,34 @@ def drive(proxy, coroutine):
         return uvloop.run(asyncio.wait_for(coroutine, PATIENCE_SECONDS))
 
 
-def play(proxy, plays, connections=CONNECTIONS):
-    """The seconds that each request took. Any status but the expected one ends the run."""
+async def _share_out(plays, pool):
     plays, times = iter(plays), []
 
-    async def agent():
-        with closing(Connection(proxy)) as connection:
-            for steps, nonce in plays:
-                for step in steps:
-                    began = time.perf_counter()
-                    await connection.exchange(step, nonce)
-                    times.append(time.perf_counter() - began)
+    async def agent(connection):
+        for steps, nonce in plays:
+            for step in steps:
+                began = time.perf_counter()
+                await connection.exchange(step, nonce)
+                times.append(time.perf_counter() - began)
 
-    async def agents():
-        await asyncio.gather(*(agent() for _ in range(connections)))
-
-    drive(proxy, agents())
+    await asyncio.gather(*map(agent, pool))
     return times
+
+
+@contextmanager
+def _pool(proxy, size):
+    with ExitStack() as stack:
+        yield [stack.enter_context(closing(Connection(proxy))) for _ in range(size)]
+
+
+def play(proxy, plays, connections=CONNECTIONS):
+    """The seconds that each request took. Any status but the expected one ends the run."""
+
+    async def timed():
+        with _pool(proxy, connections) as pool:
+            return await _share_out(plays, pool)
+
+    return drive(proxy, timed())
 
 
 def require_reply(step, nonce, body):
@@ -128,22 +140,31 @@ def require_reply(step, nonce, body):
 def check(proxy, script):
     """Play it once, and look at each reply and at the audit."""
 
-    async def once(nonce):
+    async def once(nonce, traced):
         with closing(Connection(proxy)) as connection:
             for step in script.steps:
-                body = await connection.exchange(step, nonce)
+                body = await connection.exchange(replace(step, headers=step.headers | traced), nonce)
                 if step.status == 200:
                     require_reply(step, nonce, body)
 
-    with proof.audited(proxy, script.proof):
-        drive(proxy, once(new_nonce()))
+    with proof.audited(proxy, script.proof) as traced:
+        drive(proxy, once(new_nonce(), traced))
 
 
-def cpu_per_request(proxy, plays, connections=CONNECTIONS):
-    """Microseconds of the proxy's CPU for each request, with what it does behind the traffic."""
-    before = _settled(proxy)
-    requests = len(play(proxy, plays, connections))
-    return (_settled(proxy) - before) * 1e6 / requests
+def cpu_per_request(proxy, plays, opener, connections=CONNECTIONS):
+    """Microseconds of the proxy's CPU for each request, with what it does behind the traffic.
+
+    Each connection first sends the step `opener`, so that handshakes on either side are not counted.
+    """
+
+    async def weighed():
+        with _pool(proxy, connections) as pool:
+            await asyncio.gather(*(connection.exchange(opener, new_nonce()) for connection in pool))
+            before = _settled(proxy)
+            requests = len(await _share_out(plays, pool))
+            return (_settled(proxy) - before) * 1e6 / requests
+
+    return drive(proxy, weighed())
 
 
 def contest(entries, options, seconds, connections=CONNECTIONS):
@@ -151,7 +172,7 @@ def contest(entries, options, seconds, connections=CONNECTIONS):
 
     def measure(name):
         proxy, script = entries[name]
-        return cpu_per_request(proxy, for_seconds(script, options.seconds or seconds), connections)
+        return cpu_per_request(proxy, for_seconds(script, options.seconds or seconds), script.steps[0], connections)
 
     for proxy, script in entries.values():
         check(proxy, script)
@@ -160,9 +181,11 @@ def contest(entries, options, seconds, connections=CONNECTIONS):
 
 
 def _settled(proxy):
+    """The proxy's CPU seconds, once it is all but idle."""
     spent = cpu_seconds(proxy.pid)
-    for _ in range(50):
-        time.sleep(0.04)
-        if spent == (spent := cpu_seconds(proxy.pid)):
+    for _ in range(100):
+        time.sleep(0.06)
+        before, spent = spent, cpu_seconds(proxy.pid)
+        if spent - before < 0.001:
             break
     return spent

@@ -4,6 +4,7 @@ import json
 import subprocess
 import tempfile
 import urllib.request
+from dataclasses import replace
 from pathlib import Path
 
 from . import proof
@@ -21,8 +22,8 @@ def fetch(proxy, workload):
 
 def check(proxy, workload):
     """wrk looks only at the status, so see once that the upstream's own answer comes through, and was inspected."""
-    with proof.audited(proxy, workload.proof):
-        body = fetch(proxy, workload)
+    with proof.audited(proxy, workload.proof) as traced:
+        body = fetch(proxy, replace(workload, headers=workload.headers | traced))
     proof.require(body == workload.reply, f"{_url(proxy, workload)} did not give the upstream's answer: {body[:200]!r}")
 
 

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def serving(command, ports, host="127.0.0.1", seconds=30, **options):
 
 
 def _tree(root):
-    """The fields of /proc/PID/stat, from the third on, of a process and all its descendants."""
+    """The fields of /proc/PID/stat, from the third on, of a process and all its descendants, by their ids."""
     stats = {}
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
@@ -64,12 +65,20 @@ def _tree(root):
     pids = [root]
     for pid in pids:
         pids += [child for child, fields in stats.items() if int(fields[1]) == pid]
-    return [stats[pid] for pid in pids]
+    return {pid: stats[pid] for pid in pids}
 
 
 def cpu_seconds(pid):
-    return sum(int(ticks) for fields in _tree(pid) for ticks in fields[11:15]) / os.sysconf("SC_CLK_TCK")
+    """/proc counts in steps of 10 ms, too coarse for a short round, so it is asked only about children that ended."""
+    tree = _tree(pid)
+    ended = sum(int(ticks) for fields in tree.values() for ticks in fields[13:15]) / os.sysconf("SC_CLK_TCK")
+    return ended + sum(time.clock_gettime(_cpu_clock(each)) for each in tree)
+
+
+def _cpu_clock(pid):
+    """What clock_getcpuclockid gives, which Python does not wrap."""
+    return ~pid << 3 | 2
 
 
 def rss_mib(pid):
-    return sum(int(fields[21]) for fields in _tree(pid)) * os.sysconf("SC_PAGE_SIZE") / 2**20
+    return sum(int(fields[21]) for fields in _tree(pid).values()) * os.sysconf("SC_PAGE_SIZE") / 2**20

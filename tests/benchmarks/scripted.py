@@ -38,7 +38,8 @@ async def _answer(folder, reader, writer):
     body = await reader.readexactly(int(headers.get(b"content-length", 0)))
     name = Path((headers.get(b"bench-reply") or head.split()[1].partition(b"?")[0]).decode()).name
     if name == "ticks":
-        return await _tick(writer)
+        await _tick(writer)
+        return
     if not (seen := folder / f"{name}.seen").exists():
         seen.write_bytes(head + body)
     reply = _read(folder / name).replace(FRESH.encode(), headers.get(b"bench-fresh", b""))

@@ -110,7 +110,7 @@ def conversation(dialect="chat", stream=False):
         )
         for messages, reply in [(history, call), (history + added, Say(f"{prose(400)} {FRESH}"))]
     ]
-    return Script(steps, proof.PROPOSAL)
+    return Script(steps, proof.PROPOSAL + proof.TURN)
 
 
 def read(city=FRESH, reply=payloads.WEATHER):
@@ -141,7 +141,7 @@ def linked(tool, carried_out):
     """The model asks for the write, and the agent then makes it."""
     listed = {"type": "function", "function": {"name": tool, "parameters": {"type": "object"}}}
     proposed = turn(Use(tool, TICKET), tools=[*SMALL["tools"], listed])
-    return Script(proposed.steps + carried_out.steps, proposed.proof + proof.result(tool, link="linked"))
+    return Script(proposed.steps + carried_out.steps, proposed.proof + proof.result(tool, link="model call"))
 
 
 def door():

@@ -24,7 +24,7 @@ def _nginx_conf(folder, replies, ports):
     servers = "\n".join(_nginx_server(replies[route], port) for route, port in ports.items())
     return f"""daemon off; worker_processes 1; pid {folder}/nginx.pid; error_log stderr;
 events {{ worker_connections 4096; }}
-http {{ access_log off; keepalive_requests 100000000; default_type application/json; {paths}
+http {{ access_log off; log_not_found off; keepalive_requests 100000000; default_type application/json; {paths}
 {servers} }}"""
 
 
