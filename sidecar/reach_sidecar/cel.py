@@ -8,9 +8,31 @@ from typing import Any, ClassVar, Self
 from reach_sidecar import jsontext
 from reach_sidecar.settings import Parsed
 
+# The library builds the list of a `map` or a `filter` by copying it for each item: 2 s for 10,000.
+MAX_MAPPED = 5000
+STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+_TOO_MANY = "goes over too many items"
+
 
 class ExpressionError(Exception):
     """An expression has no value for this input. The message holds none of the input."""
+
+
+def _bounded(items: Any) -> Any:
+    if len(items) > MAX_MAPPED:
+        raise ValueError(_TOO_MANY)
+    return items
+
+
+def _with_bounds(text: str) -> str:
+    if re.search(r"\b(timestamp|duration|type)\s*\(", text):
+        return text  # The library cannot take such values back from Python.
+    return re.sub(rf"({STRING})|\.\s*(?:map|filter)\s*\(", lambda found: found[1] or f".bounded_(){found[0]}", text)
+
+
+def _for_cel(leaf: Any) -> Any:
+    # The library ends a text at its first NUL, which would hide the rest from a guard.
+    return jsontext.tame_leaf(leaf.replace("\0", "\ufffd") if isinstance(leaf, str) else leaf)
 
 
 @cache
@@ -18,8 +40,12 @@ def _environment(variables: tuple[str, ...]) -> Any:
     from cel_expr_python import cel
     from cel_expr_python.ext import ext_math, ext_strings
 
+    kinds = {"list": cel.Type.LIST, "map": cel.Type.MAP}
+    bounded = [cel.Overload(name, kind, [kind], is_member=True, impl=_bounded) for name, kind in kinds.items()]
     return cel.NewEnv(
-        variables=dict.fromkeys(variables, cel.Type.DYN), extensions=[ext_strings.ExtStrings(), ext_math.ExtMath()]
+        variables=dict.fromkeys(variables, cel.Type.DYN),
+        extensions=[ext_strings.ExtStrings(), ext_math.ExtMath()],
+        functions=[cel.FunctionDecl("bounded_", bounded)],
     )
 
 
@@ -36,21 +62,23 @@ class Expression(Parsed):
     def parse(cls, text: str) -> Self:
         environment = _environment(cls.variables)
         try:
-            return cls(text, environment.compile(text))
+            return cls(text, environment.compile(_with_bounds(text)))
         except RuntimeError as error:
             fault = re.sub(r"^.*?<input>:\S+ | \(in container ''\)", "", str(error).splitlines()[0])
         if "no matching overload" in fault and "(double, int)" in fault:
             # The type checker refuses to compare a double with an integer, which the evaluator does correctly.
-            return cls(text, environment.compile(text, disable_check=True))
+            return cls(text, environment.compile(_with_bounds(text), disable_check=True))
         raise ValueError(f"this is not a valid CEL expression: {fault}; it may use {', '.join(cls.variables)}")
 
     def value(self, values: Mapping[str, Any]) -> Any:
         try:
-            found = self._program.eval(data={name: jsontext.tame(values[name]) for name in self._used})
+            found = self._program.eval(data={name: jsontext.map_leaves(values[name], _for_cel) for name in self._used})
         except (RuntimeError, ValueError, OverflowError, RecursionError) as error:
-            cause = "goes over too many items" if "Iteration budget" in str(error) else "cannot take these values"
+            cause = _TOO_MANY if "Iteration budget" in str(error) else "cannot take these values"
             raise ExpressionError(f"`{self.text}` {cause}") from None
         if found.type().name() == "ERROR":
+            if _TOO_MANY in str(found.plain_value()):
+                raise ExpressionError(f"`{self.text}` {_TOO_MANY}")
             missing = str(found.plain_value()).startswith("NOT_FOUND")
             cause = "a missing field" if missing else "a value of another type, which int() or double() may convert"
             raise ExpressionError(f"`{self.text}` met {cause}")

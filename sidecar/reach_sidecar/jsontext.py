@@ -10,9 +10,29 @@ from typing import Any
 import msgspec
 
 from reach_sidecar import limits
-from reach_sidecar.limits import Unreadable
+from reach_sidecar.limits import TooLarge, Unreadable
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Three bytes of JSON can take seventy of memory, so a limit on bytes is not enough.
+MAX_VALUES = 1_000_000
+_CROWD = rf"""(?s)(?:(?:[^"\[{{,]++|"(?:[^"\\]++|\\.)*+")*+[\[{{,]){{{MAX_VALUES}}}+"""
+
+
+class TooMany(TooLarge):
+    """Past a limit on a count, where `TooLarge` is past one on bytes."""
+
+    def __init__(self, most: int, things: str) -> None:
+        Unreadable.__init__(self, f"it holds more than {most:,} {things}")
+
+
+def _refuse_crowds(data: bytes | str) -> None:
+    """Each bracket or comma outside a string counts as a value. Most texts have too few even with those inside."""
+    if isinstance(data, str):
+        crowded = sum(map(data.count, "[{,")) >= MAX_VALUES and re.match(_CROWD, data) is not None
+    else:
+        crowded = sum(map(data.count, b"[{,")) >= MAX_VALUES and re.match(_CROWD.encode(), data) is not None
+    if crowded:
+        raise TooMany(MAX_VALUES, "values")
 
 
 def _number(text: str) -> float | Decimal:
@@ -39,7 +59,10 @@ _encode_sorted = msgspec.json.Encoder(decimal_format="number", order="sorted").e
 
 def _decode(decoder: Callable[[str], Any], data: bytes | str) -> Any:
     try:
-        return decoder(data if isinstance(data, str) else data.decode(json.detect_encoding(data), "surrogatepass"))
+        text = data if isinstance(data, str) else data.decode(json.detect_encoding(data), "surrogatepass")
+        if len(text) > MAX_VALUES:
+            _refuse_crowds(text)
+        return decoder(text)
     except json.JSONDecodeError as error:
         raise Unreadable(f"it is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos})") from None
     except RecursionError:
@@ -52,6 +75,8 @@ def _decode(decoder: Callable[[str], Any], data: bytes | str) -> Any:
 
 def loads(data: bytes | str | msgspec.Raw) -> Any:
     """Read whatever an SDK would read. Python agents do send lone surrogates and NaN, which msgspec refuses."""
+    if len(data) > MAX_VALUES:
+        _refuse_crowds(data if isinstance(data, str) else bytes(data))
     try:
         return _quick(data)
     except (ValueError, ArithmeticError, RecursionError):
@@ -92,13 +117,13 @@ def map_leaves(value: Any, change: Callable[[Any], Any], *, keys: bool = True) -
 
 def tame(value: Any) -> Any:
     """A near copy for libraries that take neither lone surrogates nor decimals. Never forward it."""
+    return map_leaves(value, tame_leaf)
 
-    def leaf(item: Any) -> Any:
-        if isinstance(item, str):
-            return _SURROGATE.sub("\ufffd", item)
-        return float(item) if isinstance(item, Decimal) else item
 
-    return map_leaves(value, leaf)
+def tame_leaf(item: Any) -> Any:
+    if isinstance(item, str):
+        return _SURROGATE.sub("\ufffd", item)
+    return float(item) if isinstance(item, Decimal) else item
 
 
 def dumps(value: Any, *, sort: bool = False) -> bytes:

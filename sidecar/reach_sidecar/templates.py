@@ -6,14 +6,13 @@ from datetime import datetime, timedelta
 from typing import Any, ClassVar, Self
 
 from reach_sidecar import jsontext
-from reach_sidecar.cel import Expression, ExpressionError
+from reach_sidecar.cel import STRING, Expression, ExpressionError
 from reach_sidecar.declared import Tool
 from reach_sidecar.fields import MISSING, FieldPath
 from reach_sidecar.settings import Parsed
 
-_STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _FIELD = r"""\.([A-Za-z_]\w*)\b(?!\s*\()|\[["']([^"'\\]+)["']\]"""
-_ARITHMETIC = rf"{_STRING}|\bargs\.(\w+)\s*[-+*/]|[-+*/]\s*args\.(\w+)"
+_ARITHMETIC = rf"{STRING}|\bargs\.(\w+)\s*[-+*/]|[-+*/]\s*args\.(\w+)"
 
 
 class Template(Parsed):
@@ -89,7 +88,7 @@ class Template(Parsed):
 
 def _reads(text: str, variable: str) -> list[str | None]:
     """For each use of a variable, the field that is read, or None if it is used in any other way."""
-    uses = re.finditer(rf"{_STRING}|(?<![\w.])({variable})\b(?:{_FIELD})?", text)
+    uses = re.finditer(rf"{STRING}|(?<![\w.])({variable})\b(?:{_FIELD})?", text)
     return [use[2] or use[3] for use in uses if use[1]]
 
 

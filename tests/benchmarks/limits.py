@@ -160,12 +160,12 @@ def of_text(pattern, text):
     return turn({"properties": {"a": {"pattern": pattern}}}, {"a": text})
 
 
-def doubling(keyword, levels):
+def doubling(keyword, levels, kind="string"):
     """Each definition refers twice to the next."""
     steps = {f"d{at}": {keyword: [{"$ref": f"#/$defs/d{at + 1}"}] * 2} for at in range(levels)}
     return {
         "$ref": "#/$defs/d0",
-        "$defs": steps | {f"d{levels}": {"type": "string" if keyword != "allOf" else "object"}},
+        "$defs": steps | {f"d{levels}": {"type": kind}},
     }
 
 
@@ -195,9 +195,9 @@ CASES = [
     ("model reply, within", "passed", lambda: answered(padded(BODY))),
     ("event, past", "broken off", lambda: answered(event(BODY + MIB), EVENTS)),
     ("event, within", "passed", lambda: answered(event(BODY - 100), EVENTS)),
-    ("stream of text, past", "broken off", lambda: answered(event(MIB) * 129, EVENTS)),
-    ("stream of text, within", "passed", lambda: answered(event(MIB) * 127, EVENTS)),
-    ("stream of a call, past", "broken off", lambda: answered(event(MIB, held=True) * 129, EVENTS)),
+    ("stream of text, past", "broken off", lambda: answered(event(MIB) * 65, EVENTS)),
+    ("stream of text, within", "passed", lambda: answered(event(MIB) * 63, EVENTS)),
+    ("stream of a call, past", "broken off", lambda: answered(event(MIB, held=True) * 65, EVENTS)),
     *(
         case
         for names in [*PACKERS, "gzip, br, zstd"]
@@ -210,12 +210,12 @@ CASES = [
     ),
     (
         "bomb of empty members",
-        "invalid_arguments",
+        "too_large",
         lambda: put(gzip.compress(gzip.compress(b"") * 5_000_000), JSON | {"Content-Encoding": "gzip, gzip"}),
     ),
     ("bomb of blank events", "broken off", lambda: answered(b"\n" * (BODY - 1), EVENTS, "gzip")),
     ("values in arguments, past", "too_large", lambda: put(listing(b"{}", 10_000_000))),
-    ("values in arguments, within", "passed", lambda: put(listing(b"{}", 240_000))),
+    ("values in arguments, within", "passed", lambda: put(listing(b"{}", 499_000))),
     ("values in a reply, past", "too_large", lambda: answered(listing(b"{}", 10_000_000))),
     ("values in a schema, past", "too_large", lambda: turn(listing(b"{}", 10_000_000))),
     ("values to mend, many", "invalid_arguments", lambda: put(listing(b'"x"', 400_000), path="/shop/count")),
@@ -253,7 +253,11 @@ CASES = [
     ("pattern, nested repeats", "replaced", lambda: of_text("^(a+)+$", "a" * 100_000 + "!")),
     ("pattern, backtracking", "replaced", lambda: of_text(BACKTRACKS, TRAP)),
     ("pattern, looking ahead", "replaced", lambda: of_text("(?=.*b)a", "a" * 90_000)),
-    ("pattern, on many values", "replaced", lambda: turn({"items": {"pattern": BACKTRACKS}}, [TRAP] * 5000)),
+    (
+        "pattern, on many values",
+        "replaced",
+        lambda: turn({"additionalProperties": {"items": {"pattern": BACKTRACKS}}}, {"a": [TRAP] * 5000}),
+    ),
     (
         "patternProperties, backtracking",
         "replaced",
@@ -268,11 +272,12 @@ CASES = [
         (f"$ref doubling, {keyword}", "replaced", lambda k=keyword: turn(doubling(k, 40)))
         for keyword in ("anyOf", "allOf", "oneOf")
     ),
-    ("$ref doubling, within", "passed", lambda: turn(doubling("allOf", 8))),
+    ("$ref doubling, within", "passed", lambda: turn(doubling("allOf", 40, "object"))),
     ("$ref to itself", "passed", lambda: turn({"$ref": "#"})),
     ("$ref recurring, anyOf", "replaced", lambda: turn(recurring("anyOf"), nested(100))),
     ("$ref recurring, oneOf", "replaced", lambda: turn(recurring("oneOf"), nested(100))),
-    ("CEL map, past", "pending_confirm", lambda: put(listing(b'{"n":1}', 20_000), path="/shop/sum")),
+    ("CEL map, past", "pending_confirm", lambda: put(listing(b'{"n":1}', 10_001), path="/shop/sum")),
+    ("CEL map, within", "passed", lambda: put(listing(b'{"n":1}', 5000), path="/shop/sum")),
     ("policy, past", "rejected", lambda: Edit("#" * limits.POLICY_BYTES)),
     ("policy, within", "accepted", lambda: Edit("#" * (limits.POLICY_BYTES - 2000))),
     ("policy aliases, past", "rejected", lambda: aliases(12)),

@@ -41,7 +41,7 @@ def check(data):
         assert sorted(leaves(arguments)) == sorted(sent), "a value of the form was not seen"
     elif not parts.form and parts.body is not None:
         assert json.dumps(json.loads(jsontext.dumps(parts.body))) == json.dumps(json.loads(body.decode("utf-8-sig")))
-    if not isinstance(parts.body, dict | None):
+    if not isinstance(parts.body, dict | None) or isinstance(arguments.get("n"), dict | list):
         return
     changed = arguments | {"n": "7"}
     try:

@@ -18,6 +18,7 @@ from openai.types.responses import ResponseStreamEvent
 
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.protocols import models, sse
+from reach_sidecar.protocols.values import mapping, string
 from reach_sidecar.testing import Say, Use
 from reach_sidecar.testing.dialects import Answer, Anthropic, Chat, Responses
 from tests.fuzz.mutations import mutated
@@ -96,7 +97,11 @@ def check(data):
     values = mutated(script, data[2:], SCALARS, KEYS)
     if not isinstance(values, list):
         return
-    stream, events, early = dialect.stream(), [sse.event(value) for value in values], b""
+    stream, events, early = (
+        dialect.stream(),
+        [sse.event(value, string(mapping(value).get("type"))) for value in values],
+        b"",
+    )
     try:
         for event in events:
             early += stream.take(event)
@@ -113,7 +118,9 @@ def check(data):
     judged = runnable((call.name, call.arguments) for call in reply.calls)
     sent = early + stream.release(reply)
     assert reply.changed or sent == b"".join(events)
-    got = assembled(sdk, sent)
+    # Anthropic's SDK completes cut-off JSON. Such a call was judged, as one whose arguments cannot be read.
+    unread = {call.name for call in reply.calls if not runnable([(call.name, call.arguments)])}
+    got = {call for call in assembled(sdk, sent) if call in judged or call[0] not in unread}
     assert got <= judged, f"judged {judged}, but the SDK has {got}: {sent}"
     if not data[2:]:
         assert got == judged

@@ -16,7 +16,7 @@ _TOKENS = {
         (?P<space>[ \t\n\r\f]+ | --[^\n]* | /\*.*?\*/)
         | (?P<quoted>{_QUOTED} | `(?:[^`]|``)*+` | \[[^\]]*\])
         | (?P<unclosed>['"`\[] | /\*)
-        | (?P<native>\?[0-9]* | [@$:][0-9]+ | [@$]{_NAME})
+        | (?P<native>\?[0-9]* | :{_NAME}(?:::|\() | ::: | :[0-9$]+ | [@$\#](?:::|[0-9$]|{_LETTER})+)
         | {_REST}""",
     # A string that goes on after a line break is still an E-string.
     "postgresql": rf"""

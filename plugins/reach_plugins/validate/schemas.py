@@ -1,16 +1,19 @@
 """JSON Schemas, compiled once and never fetched."""
 
+import re
 from collections.abc import Callable
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import jsonschema_rs
 
+from reach_plugins.validate.effort import BACKTRACKS, is_modest
 from reach_sidecar.api import Lru, jsontext, limits
 
 BACKTRACK_LIMIT = 100_000
+SEARCHED_CHARS = 10_000
 MAX_ERRORS = 1000
 EXPLAINED_DEPTH = 4
 _KEYWORDS = {"type", "enum", "const", "required", "properties", "items", "pattern", "minimum", "maximum", "nullable"}
@@ -21,6 +24,7 @@ _HOLDERS = {*_NAMED_SCHEMAS, "additionalProperties", "unevaluatedProperties", "p
 _HOLDERS |= {"not", "if", "then", "else", "default", "const", "example"}
 _DATA = ("const", "enum", "default", "examples")
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf", "not", "const")
+_LOOKS_FAR = re.compile(r"\(\?<?[=!][^)]{0,200}[*+]")
 
 
 def _each_part(schema: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
@@ -56,6 +60,34 @@ def _honouring_nullable(out: dict[str, Any]) -> Any:
     return out
 
 
+def _bounding_patterns(out: dict[str, Any]) -> Any:
+    """The same meaning, but text that is too long for its pattern to settle in time is invalid."""
+    if isinstance(pattern := out.get("pattern"), str) and pattern[:1] != "^" and _LOOKS_FAR.search(pattern):
+        # It may read the rest of the text from every place in it, and the library counts none of that as a step.
+        most = out.get("maxLength")
+        out["maxLength"] = min(most, SEARCHED_CHARS) if isinstance(most, int) else SEARCHED_CHARS
+    return out
+
+
+def _key_gate(schema: Any) -> Any:
+    """A validator that fails on a key which `patternProperties` cannot settle, or None if every key can be.
+
+    The library would take such a key for one that does not match, leave its value unchecked, and go on to the next.
+    """
+    patterns: set[str] = set()
+
+    def look(part: dict[str, Any]) -> Any:
+        if isinstance(found := part.get("patternProperties"), dict):
+            patterns.update(filter(BACKTRACKS.search, found))
+        return part
+
+    _each_part(schema, look)
+    if not patterns:
+        return None
+    settled = {"allOf": [{"pattern": f"(?:{pattern})|$"} for pattern in sorted(patterns)]}
+    return _compile({"propertyNames": settled, "additionalProperties": {"$ref": "#"}, "items": {"$ref": "#"}})
+
+
 class Schema:
     """One that does not compile accepts everything: that is not the model's fault."""
 
@@ -63,6 +95,7 @@ class Schema:
         self.source = source
         self.fault: str | None = None
         self._validator: Any = None
+        self._gate: Any = None
         too_deep = jsontext.too_deep(source)
         text = b"" if too_deep else jsontext.dumps(source)
         self.size = len(text)
@@ -71,9 +104,12 @@ class Schema:
             self.fault = f"its schema is over {limits.SCHEMA_BYTES // limits.MIB} MiB or {limits.NESTING} levels deep"
             return
         self._meant = _each_part(source, _honouring_nullable) if b'"nullable"' in text else source
+        if backtracks := b'"pattern' in text and BACKTRACKS.search(text.decode()):
+            self._meant = _each_part(self._meant, _bounding_patterns)
         self._may_recur = b'"$ref"' in text
         try:
             self._validator = _compile(self._meant)
+            self._gate = _key_gate(self._meant) if backtracks else None
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             place = "/".join(map(str, getattr(error, "instance_path", ())))
             self.fault = str(error).partition("\n")[0] + (f" (at {place})" if place else "")
@@ -81,6 +117,8 @@ class Schema:
     def accepts(self, value: Any) -> bool:
         if self._validator is None:
             return not self.too_large
+        if self._gate and not self._gate.is_valid(jsontext.tame(value)):
+            return False
         try:
             return bool(self._validator.is_valid(value))
         except ValueError:
@@ -89,12 +127,15 @@ class Schema:
     def errors(self, value: Any) -> list[jsonschema_rs.ValidationError]:
         if self._validator is None or self.accepts(value):
             return []
+        if self._gate and (unsettled := _first_error(self._gate, jsontext.tame(value))):
+            return unsettled
         # Reasons multiply with every level of a recursive union, until they fill the memory.
         explainer = self._terse if self._may_recur and jsontext.too_deep(value, EXPLAINED_DEPTH) else self._validator
+        explain = partial(_errors, explainer) if is_modest(self._meant, value) else partial(_first_error, self._terse)
         try:
-            return list(islice(explainer.iter_errors(value), MAX_ERRORS))
+            return explain(value)
         except ValueError:
-            return list(islice(explainer.iter_errors(jsontext.tame(value)), MAX_ERRORS))
+            return explain(jsontext.tame(value))
 
     @cached_property
     def _terse(self) -> Any:
@@ -122,6 +163,18 @@ class Schema:
         ):
             slips.append("put the arguments under {type: object, properties: {...}}")
         return slips[0] if slips else None
+
+
+def _errors(validator: Any, value: Any) -> list[jsonschema_rs.ValidationError]:
+    return list(islice(validator.iter_errors(value), MAX_ERRORS))
+
+
+def _first_error(validator: Any, value: Any) -> list[jsonschema_rs.ValidationError]:
+    try:
+        validator.validate(value)
+    except jsonschema_rs.ValidationError as error:
+        return [error]
+    return []
 
 
 def _compile(schema: Any) -> Any:

@@ -35,7 +35,7 @@ class PolicyError(Exception):
         super().__init__("\n".join(f"{file}:{fault.line}: {fault.message}" for fault in self.faults))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Node:
     """`value` is a scalar, a list of nodes, or a mapping to nodes. In a mapping, `line` is that of the key."""
 
@@ -72,6 +72,7 @@ class _Reader:
     def __init__(self, events: Iterator[Any], faults: list[Fault]) -> None:
         self._events, self._faults = events, faults
         self._anchors: dict[str, Node] = {}
+        self._written = 0
 
     def _stop(self, line: int, message: str) -> _Stop:
         self._faults.append(Fault(line, message))
@@ -88,6 +89,9 @@ class _Reader:
 
     def _node(self, event: Any, depth: int) -> Node:
         line = event.start_mark.line + 1
+        self._written += 1
+        if self._written > limits.POLICY_VALUES:
+            raise self._stop(line, f"the policy holds over {limits.POLICY_VALUES:,} values")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._stop(line, f"*{event.anchor} names no anchor above it; quote the value if it is a glob")
@@ -118,10 +122,12 @@ class _Reader:
             if key.text is None:
                 raise self._stop(key.line, "a key must be text; quote a value that holds { or [")
             if key.value is _MERGE:
-                for source in node.value if isinstance(node.value, list) else [node]:
+                sources: dict[str, Node] = {}
+                for source in reversed(node.value) if isinstance(node.value, list) else [node]:
                     if not isinstance(source.value, dict):
                         raise self._stop(key.line, "<< takes a mapping, or a list of mappings")
-                    merged = source.value | merged
+                    sources |= source.value
+                merged = sources | merged
             elif key.text in own:
                 first = own[key.text].line
                 self._faults.append(Fault(key.line, f"{key.text} is given twice (first on line {first}); keep one"))

@@ -29,9 +29,14 @@ class AnthropicStream(Stream):
         self._blocks: dict[int, tuple[Json, dict[str, list[str]]]] = {}
         # The blocks of this round that the agent has begun to receive.
         self._sent: set[int] = set()
+        # The SDK finds a block by its position. Where that is not its index, it would give one call another's input.
+        self._opened = self._opened_for_agent = 0
+        self._ambiguous = False
 
     def _absorb(self, value: Json) -> bool:
         kind, index = value.get("type"), count(value.get("index"))
+        if kind is None and any(isinstance(value.get(key), dict) for key in ("message", "content_block", "delta")):
+            raise Unreadable("an event of the stream does not give its type")
         if kind == "content_block_delta" and index in self._blocks:
             block, pieces = self._blocks[index]
             delta = mapping(value.get("delta"))
@@ -45,12 +50,17 @@ class AnthropicStream(Stream):
                 raise Unreadable("two blocks of the stream have one index")
             block = dict(mapping(value.get("content_block")))
             self._blocks[index] = (block, {})
+            self._ambiguous |= index != self._opened
+            self._opened += 1
             return block.get("type") == "tool_use"
         if kind == "message_start":
+            if self._blocks:
+                raise Unreadable("the stream begins a second message")
             self._message = dict(mapping(value.get("message")))
             self.id = self.id or string(self._message.get("id"))
             # A call made by the provider's own code comes whole, inside this event.
             self._blocks = {at: (block, {}) for at, block in enumerate(objects(self._message.get("content")))}
+            self._opened = len(self._blocks)
             return any(block.get("type") == "tool_use" for block, _ in self._blocks.values())
         if kind == "message_delta":
             usage = {key: item for key, item in mapping(value.get("usage")).items() if item is not None}
@@ -60,6 +70,7 @@ class AnthropicStream(Stream):
             self.finished = self.ended = True
         elif kind == "error":
             self.failed = True
+        self._ambiguous |= kind == "content_block_delta"
         return False
 
     def _forward(self, event: bytes, value: Json | None) -> bytes:
@@ -71,6 +82,10 @@ class AnthropicStream(Stream):
                 self.shown.append(text)
         elif kind == "content_block_start":
             self._sent.add(count(value.get("index")))
+            self._opened_for_agent += 1
+        elif kind == "message_start" and not self.round:
+            self._opened_for_agent = len(objects(mapping(value.get("message")).get("content")))
+            self._sent = set(range(self._opened_for_agent))
         if self.round:
             if kind == "message_start":
                 return b""
@@ -94,7 +109,7 @@ class AnthropicStream(Stream):
         assert isinstance(reply, AnthropicReply)
         delta = {key: reply.document.get(key) for key in ("stop_reason", "stop_sequence", "container")}
         events = [
-            *self._block_events(reply.blocks[first:], first),
+            *self._block_events(reply.blocks[first:], self._opened_for_agent),
             {"type": "message_delta", "delta": delta, "usage": reply.document.get("usage") or {"output_tokens": 0}},
             {"type": "message_stop"},
         ]
@@ -105,8 +120,14 @@ class AnthropicStream(Stream):
 
     def _finish_sent(self, held: list[tuple[bytes, Json | None]]) -> bytes:
         out = [self._opening(self._message) for _, value in held if mapping(value).get("type") == "message_start"]
-        return b"".join(
-            out + [self._forward(e, value) for e, value in held if mapping(value).get("index") in self._sent]
+        return b"".join(out + [self._forward(event, value) for event, value in held if self._goes_on(mapping(value))])
+
+    def _goes_on(self, value: Json) -> bool:
+        """Whether an event belongs to a block that the agent has begun to receive, which is never a call."""
+        return (
+            value.get("type") in ("content_block_delta", "content_block_stop")
+            and count(value.get("index")) in self._sent
+            and self._blocks.get(count(value.get("index")), ({}, {}))[0].get("type") != "tool_use"
         )
 
     def _rewrite(self, held: list[tuple[bytes, Json | None]], reply: dialect.Reply) -> bytes:
@@ -115,7 +136,7 @@ class AnthropicStream(Stream):
 
     def _close_round(self) -> bytes:
         closing = self._finish_sent(self.held)
-        self._offset += len(self._sent)
+        self._offset += self._opened_for_agent
         return closing
 
     def reply(self) -> AnthropicReply:
@@ -123,7 +144,11 @@ class AnthropicStream(Stream):
         for _, (block, pieces) in sorted(self._blocks.items()):
             whole = {field: string(block.get(field)) + "".join(parts) for field, parts in pieces.items()}
             content.append(block | {field: text for field, text in whole.items() if text})
-        return AnthropicReply(self._message | {"content": content})
+        reply = AnthropicReply(self._message | {"content": content})
+        # The SDK skips an event by its name, where we go by its type.
+        named = {sse.name_of(event) == value.get("type") for event, value in self.held if value and "index" in value}
+        reply.changed = bool(self.held) and (self._ambiguous or len(named) > 1)
+        return reply
 
     def play(self, reply: dialect.Reply) -> bytes:
         self._message = reply.document

@@ -3,6 +3,7 @@
 from typing import Any
 
 from reach_sidecar import jsontext
+from reach_sidecar.limits import Unreadable
 from reach_sidecar.protocols import dialect, sse
 from reach_sidecar.protocols.chat import CALL_KEYS, ChatReply, filled
 from reach_sidecar.protocols.splicing import Stream
@@ -17,6 +18,9 @@ class _Choice:
         self.calls: list[Json] = []
         self.legacy: Json = {}
         self.finish_reason: Any = None
+        # True if an SDK, which joins all pieces at one position, would make other calls of them than we do.
+        self.ambiguous = False
+        self.released = 0
         self._by_index: dict[int, Json] = {}
 
     def add_call(self, piece: Json) -> None:
@@ -28,6 +32,8 @@ class _Choice:
             self.calls.append(call := {})
             if isinstance(index, int):
                 self._by_index[index] = call
+                self.ambiguous |= index != len(self.calls) - 1
+        self.ambiguous |= bool(named) and mapping(call.get("function") or call.get("custom")).get("name") == [named]
         for key, value in piece.items():
             if key in ("function", "custom"):
                 _extend(call.setdefault(key, {}), mapping(value))
@@ -113,6 +119,8 @@ class ChatStream(Stream):
         for piece in objects(value.get("choices")):
             index = count(piece.get("index"))
             if (choice := self._choices.get(index)) is None:
+                if index < 0:
+                    raise Unreadable("a choice of the stream has a negative index")
                 choice, self.finished = self._choices.setdefault(index, _Choice()), False
             delta = mapping(piece.get("delta"))
             choice.deltas.append(delta)
@@ -154,11 +162,12 @@ class ChatStream(Stream):
         choice = {"index": index, "delta": delta, "finish_reason": finish_reason}
         return self._forward(b"", self._head | {"choices": [choice]})
 
-    def _calls_chunk(self, choice: Json) -> bytes:
+    def _calls_chunk(self, choice: Json, released: int = 0) -> bytes:
         message = choice["message"]
         delta: Json = {key: message[key] for key in CALL_KEYS if key in message}
         if "tool_calls" in delta:
-            delta["tool_calls"] = [{"index": at, "type": "function"} | c for at, c in enumerate(delta["tool_calls"])]
+            calls = [{"index": at, "type": "function"} | call for at, call in enumerate(delta["tool_calls"])]
+            delta["tool_calls"] = calls[released:]
         return self._chunk(choice["index"], delta) if delta else b""
 
     def _rewrite(self, held: list[tuple[bytes, Json | None]], reply: dialect.Reply) -> bytes:
@@ -181,9 +190,15 @@ class ChatStream(Stream):
             if reply.ending and (assembled.calls or assembled.legacy):
                 self._gap = bool(self.shown)
                 before.append(self._chunk(choice["index"], {"content": reply.ending}))
-            before.append(self._calls_chunk(choice))
+            before.append(self._calls_chunk(choice, assembled.released))
             before.append(self._chunk(choice["index"], {}, choice["finish_reason"] or "tool_calls"))
         return b"".join(before + [self._forward(event, value) for event, value in after])
+
+    def release(self, reply: dialect.Reply) -> bytes:
+        events = super().release(reply)
+        for choice in self._choices.values():
+            choice.released = len(choice.calls)
+        return events
 
     def _close_round(self) -> bytes:
         return b""
@@ -193,7 +208,9 @@ class ChatStream(Stream):
             {"index": index, "message": choice.message(), "finish_reason": choice.finish_reason}
             for index, choice in sorted(self._choices.items())
         ]
-        return ChatReply({"id": self.id, "choices": choices, "usage": self._usage})
+        reply = ChatReply({"id": self.id, "choices": choices, "usage": self._usage})
+        reply.changed = any(choice.ambiguous for choice in self._choices.values())
+        return reply
 
     def play(self, reply: dialect.Reply) -> bytes:
         document, choice = reply.document, reply.document["choices"][0]

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from reach_sidecar import limits
+from reach_sidecar.jsontext import TooMany
 from reach_sidecar.limits import TooLarge, Unreadable
 from reach_sidecar.messages import Headers
 
 PIECE = limits.MIB
 MAX_LAYERS = 3
+MAX_PIECES = 50_000
 
 
 def _zlib(first: bytes) -> Any:
@@ -59,10 +61,18 @@ class _Layer:
         return self._inner is None
 
     def feed(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        # What one layer gives the next is bounded too, since the next may make nothing of it.
+        size = count = 0
         for chunk in chunks:
             # Small slices keep the copying of unused input linear, however many members a body has.
             for start in range(0, len(chunk), 16384):
-                yield from self._pieces(chunk[start : start + 16384])
+                for piece in self._pieces(chunk[start : start + 16384]):
+                    size, count = size + len(piece), count + 1
+                    if size > limits.BODY_BYTES:
+                        raise TooLarge("the decompressed body")
+                    if count > MAX_PIECES:
+                        raise TooMany(MAX_PIECES, "compressed parts")
+                    yield piece
 
     def _pieces(self, data: bytes) -> Iterator[bytes]:
         piece = b""
@@ -96,8 +106,6 @@ class Decoder:
         plain = bytearray()
         for piece in pieces:
             plain += piece
-            if len(plain) > limits.BODY_BYTES:
-                raise TooLarge("the decompressed body")
         return bytes(plain)
 
 

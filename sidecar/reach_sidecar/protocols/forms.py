@@ -6,22 +6,36 @@ from collections.abc import Iterable, Iterator
 from email.message import Message
 from email.parser import HeaderParser
 from typing import Any
-from urllib.parse import parse_qsl, quote, unquote_plus, urlencode
+from urllib.parse import quote, unquote_plus, urlencode
 
 from reach_sidecar import jsontext, limits
 from reach_sidecar.limits import Unreadable
 
 MAX_FIELDS = 10_000
+MAX_BRACKETS = 100_000
+_ESCAPED = re.compile(r"%[0-9A-Fa-f]{2}(?:[\0-$&-\x7f]++|%[0-9A-Fa-f]{2})*+")
 _NESTED = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\])+)")
 _TWO_SHAPES = "a field is given both as a value and as an object"
 
 
 def read_form(text: str, charset: str = "utf-8") -> dict[str, Any]:
+    if text.count("&") >= MAX_FIELDS:
+        raise Unreadable(f"it has more than {MAX_FIELDS} fields")
+    fields = (field.partition("=") for field in text.replace("+", " ").split("&") if field)
+    return _nest((_unescaped(key, charset), _unescaped(value, charset)) for key, _, value in fields)
+
+
+def _unescaped(text: str, charset: str) -> str:
+    """As `unquote`, which takes seconds and a gigabyte for a body full of escapes."""
+
+    def plain(run: re.Match[str]) -> str:
+        data = run[0].encode().replace(b"\\", b"\\\\").replace(b"%", b"\\x").decode("unicode_escape").encode("latin-1")
+        return data.decode(charset, "surrogateescape")
+
     try:
-        pairs = parse_qsl(text, True, encoding=charset, errors="surrogateescape", max_num_fields=MAX_FIELDS)
-    except ValueError:
-        raise Unreadable(f"it has more than {MAX_FIELDS} fields") from None
-    return _nest(pairs)
+        return _ESCAPED.sub(plain, text) if "%" in text else text
+    except UnicodeError:
+        raise Unreadable("an escape in it does not fit its charset") from None
 
 
 def _fields(head: bytes) -> Message:
@@ -64,7 +78,10 @@ def _nest(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     root: dict[str, Any] = {}
     # The objects that brackets have made, which a file's description is not.
     nested: set[int] = set()
+    brackets = 0
     for key, value in pairs:
+        if (brackets := brackets + key.count("[")) > MAX_BRACKETS:
+            raise Unreadable(f"the names of its fields hold more than {MAX_BRACKETS} brackets")
         match = _NESTED.fullmatch(key) if key.endswith("]") else None
         *parents, last = [match[1], *match[2][1:-1].split("][")] if match else [key]
         if len(parents) > limits.NESTING:

@@ -21,6 +21,8 @@ _OVERRIDES = ("X-HTTP-Method-Override", "X-HTTP-Method", "X-Method-Override")
 _OVERRIDING_FIELD = re.compile(r"(?i)([_. ]method|\$httpmethod)(\[|$)")
 _OTHER_KIND = "its body is neither JSON nor a form"
 _NOT_TEXT = "its body is not text in the charset that it names"
+# As in `[INFO] started`. No parser, however forgiving, finds an object or a list of several values in its beginning.
+_TAGGED = re.compile(r"\s*\[(?!\s*(?:[-+.\deE]*|true|false|null)\s*\])[\w .:+-]+\]|\s*\[\d+-\d+-\d+\]", re.ASCII)
 _BODILESS = ("GET", "HEAD", "DELETE")
 _UTF8 = "utf-8-sig"
 
@@ -88,7 +90,7 @@ class Parts:
             raise Unreadable(_NOT_TEXT if "json" not in kind else "its JSON does not fit its charset") from None
         is_form = kind == "application/x-www-form-urlencoded"
         # Many servers read JSON whatever the label says, and curl labels JSON as a form.
-        if "json" in kind or text.lstrip()[:1] in ("{", "["):
+        if "json" in kind or (text.lstrip()[:1] in ("{", "[") and (is_form or not _TAGGED.match(text))):
             self.body = jsontext.load_arguments(text)
             if is_form and re.search(r"&[^&\"]*=", text):
                 raise Unreadable("its body reads both as JSON and as a form")

@@ -26,6 +26,8 @@ class _Slot:
         # Every whole copy of the arguments, and of the name, that the agent could pick up.
         self.copies: set[str] = set()
         self.names: set[str] = set()
+        # Whether a copy that claims to be the last one is empty.
+        self.ends_empty = False
         self.sent = False
 
 
@@ -80,6 +82,7 @@ class ResponsesStream(Stream):
             call = proposal(item)
             slot.names.add(call.name)
             slot.copies.add(call.arguments)
+            slot.ends_empty |= value["type"] == "response.output_item.done" and call.arguments in ("", "{}")
         return is_call(item)
 
     def _forward(self, event: bytes, value: Json | None) -> bytes:
@@ -144,7 +147,9 @@ class ResponsesStream(Stream):
         reply = ResponsesReply(self._response | {"output": output})
         # Where the copies disagree, the judged one is written over all of them.
         reply.changed = len(calls) > len(reply.calls) or any(
-            slot.names != {call.name} or not _agree(slot.copies | {"".join(slot.pieces)}, call.arguments)
+            slot.names != {call.name}
+            or not _agree(slot.copies | {"".join(slot.pieces)}, call.arguments)
+            or (slot.ends_empty and bool(as_object(call.arguments)))
             for slot, call in zip(calls, reply.calls, strict=False)
         )
         return reply

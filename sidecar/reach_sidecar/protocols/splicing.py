@@ -12,8 +12,8 @@ from reach_sidecar.protocols.values import (
     summed,
 )
 
-# Each token comes in an event of a few hundred bytes, so this is room for some 500,000 of them.
-STREAM_BYTES = 128 * limits.MIB
+# Each token comes in an event of a few hundred bytes, so this is room for some 250,000 of them.
+STREAM_BYTES = 64 * limits.MIB
 
 
 class Stream(ABC):

@@ -10,6 +10,8 @@ from reach_sidecar.limits import TooLarge, Unreadable
 HEARTBEAT = b": reach\n"
 _END = re.compile(rb"(?:\r\n|\r(?!\n)|\n)(?:\r\n|\r|\n)")
 _COMMENTS = re.compile(rb"(?::[^\r\n]*+(?:\r\n|\r(?=[^\n])|\n))++")
+# In one chunk, which only decompression makes so large.
+MAX_EVENTS = 250_000
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -33,6 +35,8 @@ class Framer:
         for end in _END.finditer(buffer, searched):
             events.append(bytes(buffer[start : end.end()]))
             start = end.end()
+            if len(events) > MAX_EVENTS:
+                raise jsontext.TooMany(MAX_EVENTS, "events at once")
         if b"\n" in chunk and (comments := _COMMENTS.fullmatch(buffer, start)):
             events.append(comments[0])
             start = len(buffer)
@@ -54,10 +58,17 @@ def data_of(event: bytes) -> bytes | None:
     return b"\n".join(lines) if lines else None
 
 
+def name_of(event: bytes) -> str:
+    names = [line[6:].removeprefix(b" ") for line in event.splitlines() if line.startswith(b"event:")]
+    return names[-1].decode(errors="replace") if names else ""
+
+
 def json_of(data: bytes) -> dict[str, Any] | None:
     """None for data that no SDK would take for an object either."""
     try:
         value = jsontext.loads(data)
+    except TooLarge:
+        raise
     except Unreadable:
         if data.lstrip()[:1] == b"{" and data.rstrip()[-1:] == b"}" and b'"' in data:
             # A client that forgives bad bytes or deep nesting could still find a call in it.

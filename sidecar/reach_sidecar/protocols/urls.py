@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 Segments = tuple[str, ...]
 _PLAIN = re.compile(r"(?:/[\w~,:@=+$-][\w~,:@=+$.-]*+)*+", re.ASCII)
+_PARAMETERS = re.compile(";[^/]*")
 _PORTS = {"http": 80, "https": 443}
 
 
@@ -51,7 +52,12 @@ def readings(path: str) -> list[Segments]:
     splits = (
         [unquote(part) for part in path.split("/")],
         [unquote(part.partition(";")[0]) for part in path.split("/")],
+        [unquote(part) for part in path.replace("\\", "/").split("/")],
         once.split("/"),
+        once.replace("\\", "/").split("/"),
+        unquote(_PARAMETERS.sub("", path)).split("/"),
+        # A proxy takes the steps, and the server behind it then drops the parameters.
+        ["", *(part.partition(";")[0] for part in _without_dots([part for part in once.split("/") if part]))],
         [part.partition(";")[0].strip() for part in fully.split("/")],
     )
     found: dict[Segments, None] = {}
