@@ -18,7 +18,7 @@ from .payloads import FRESH
 from .processes import LOAD_CPU, cpu_seconds, pinned
 
 PATIENCE_SECONDS = 120
-WARM_UP_SECONDS = 0.2
+WARM_UP_SECONDS = 0.15
 
 
 class Connection:
@@ -82,11 +82,11 @@ def new_nonce():
     return os.urandom(len(FRESH) // 2).hex()
 
 
-def for_seconds(script, seconds):
+def for_seconds(steps, seconds):
     """Plays, each a list of steps and its nonce, until the time is up."""
     deadline = time.monotonic() + seconds
     while True:
-        yield script.steps, new_nonce()
+        yield steps, new_nonce()
         if time.monotonic() >= deadline:
             return
 
@@ -154,12 +154,13 @@ def check(proxy, script):
 def cpu_per_request(proxy, plays, opener, connections=CONNECTIONS):
     """Microseconds of the proxy's CPU for each request, with what it does behind the traffic.
 
-    Each connection first sends the step `opener`, so that handshakes on either side are not counted.
+    The connections first send the step `opener` for a while, so that handshakes on either side are not counted.
     """
 
     async def weighed():
         with _pool(proxy, connections) as pool:
             await asyncio.gather(*(connection.exchange(opener, new_nonce()) for connection in pool))
+            await _share_out(for_seconds([opener], WARM_UP_SECONDS), pool)
             before = _settled(proxy)
             requests = len(await _share_out(plays, pool))
             return (_settled(proxy) - before) * 1e6 / requests
@@ -172,11 +173,12 @@ def contest(entries, options, seconds, connections=CONNECTIONS):
 
     def measure(name):
         proxy, script = entries[name]
-        return cpu_per_request(proxy, for_seconds(script, options.seconds or seconds), script.steps[0], connections)
+        return cpu_per_request(
+            proxy, for_seconds(script.steps, options.seconds or seconds), script.steps[0], connections
+        )
 
     for proxy, script in entries.values():
         check(proxy, script)
-        play(proxy, for_seconds(script, WARM_UP_SECONDS), connections)
     return table.in_turns(measure, entries, options.rounds)
 
 

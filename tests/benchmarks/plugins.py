@@ -89,7 +89,7 @@ def latency(proxies, upstream, options):
     ways = {"direct": Proxy(0, upstream.urls)} | {name: proxies[name] for name in labels}
 
     def percentiles(name):
-        times = driver.play(ways[name], driver.for_seconds(script, options.seconds or 2 * SECONDS), connections=1)
+        times = driver.play(ways[name], driver.for_seconds(script.steps, options.seconds or 2 * SECONDS), connections=1)
         return quantiles(times, n=100)
 
     for proxy in ways.values():
