@@ -60,8 +60,9 @@ class Cache:
         return None
 
     @hookimpl
-    def applies(self, tool: Tool | None) -> bool:
-        return not (tool and tool.uses)
+    def applies(self, route: api.Route, tool: Tool | None) -> bool:
+        """A request to a model is a POST, but writes nothing."""
+        return not tool.uses if tool else route.kind != "llm"
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: Settings | None, services: Services) -> Result:

@@ -119,6 +119,8 @@ class Turn(msgspec.Struct, eq=False):
     # True if the session's name is our own. What it did before `since` may have been another conversation's doing.
     minted: bool = True
     since: float = 0
+    # True if the session begins with this very turn, so that nothing is stored about it yet.
+    opens: bool = False
     # The engine's own: where events go, and what the policy says of a tool.
     observe: Callable[[Event], None] = lambda event: None
     lookup: Callable[[str], tuple[Tool | None, Mapping[type, Any]]] = lambda name: (None, {})

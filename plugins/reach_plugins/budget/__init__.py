@@ -77,7 +77,7 @@ class Budget:
     async def edit_request(self, turn: Turn, settings: Allowance | None, services: Services) -> list[Edit]:
         if not (settings and (session := turn.caller.session) and turn.route.kind == "llm"):
             return []
-        used = await self._tally.of(session, services, is_new=turn.minted and not turn.kept)
+        used = await self._tally.of(session, services, is_new=turn.opens)
         turn.kept["budget"] = told = turn.kept.get("budget", "")
         self._at_model.put(session, settings)
         caps = caps_on(turn.caller, settings)

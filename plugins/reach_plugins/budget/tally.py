@@ -1,6 +1,7 @@
 """What each session has used: counted in memory, and added to the store behind the traffic."""
 
 from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
 
@@ -22,6 +23,7 @@ class Used(msgspec.Struct, frozen=True, omit_defaults=True):
         return Used(*map(max, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
 
 
+@lru_cache(256)
 def _key(session: str) -> str:
     return "budget:" + jsontext.digest(session)
 
@@ -54,4 +56,4 @@ class Tally:
         def add(rows: Rows) -> None:
             rows.put(key, (rows.get(key, Used) or Used()) + more, KEPT_SECONDS)
 
-        services.store.update(add, [key])
+        services.store.update(add, [key], soon=not services.store.shared)

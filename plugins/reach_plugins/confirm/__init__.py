@@ -26,6 +26,10 @@ class Confirm:
         return bool(tool and tool.risk)
 
     @hookimpl
+    def applies(self, route: api.Route, tool: Tool | None, hook: str) -> bool:
+        return hook != "wrap" or tool is not None or route.kind == "mcp"
+
+    @hookimpl
     def lint(
         self, subject: api.Subject, settings: Rules | None, model_settings: Sequence[Rules | None]
     ) -> Iterator[api.Finding]:

@@ -40,7 +40,7 @@ class Tasks:
                     news.append(outcome)
             return news, first is not None and first[0] == "reported"
 
-        news, corrects = await self._services.store.update(move, [key])
+        news, corrects = await self._services.store.update(move, [key], soon=source == "inferred")
         for outcome in news:
             details = {"task_type": kind, "source": source}
             event = Event("outcome", outcome, new_id(), route, caller, plugin="outcomes", details=details)

@@ -100,6 +100,12 @@ class Slots:
         self._waiting: dict[asyncio.Future[None], None] = {}
 
     async def take(self, most: int, seconds: float) -> Callable[[], None]:
+        if self._held >= most:
+            await self._room(most, seconds)
+        self._held += 1
+        return self._give_back
+
+    async def _room(self, most: int, seconds: float) -> None:
         try:
             async with asyncio.timeout(seconds):
                 while self._held >= most:
@@ -111,8 +117,6 @@ class Slots:
         except TimeoutError:
             if self._held >= most:
                 raise Full("too many requests to it are under way", 1) from None
-        self._held += 1
-        return self._give_back
 
     def _give_back(self) -> None:
         self._held -= 1

@@ -43,6 +43,7 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     turn.observe = chain.observe
     turn.fresh, turn.tools_fixed, turn.kept = editor.fresh, editor.tools_fixed, state.kept or {}
     turn.minted, turn.since, turn.continues = given.session is None, state.since, known
+    turn.opens = turn.minted and not state.at
 
     if (known or not request.chained_to) and (mismatch := history.mismatch(list(state.names or ()))):
         turn.report("pairing", mismatch)
