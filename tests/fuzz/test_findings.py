@@ -15,7 +15,7 @@ from reach_sidecar.messages import Headers, Request
 from reach_sidecar.protocols import encodings, forms, models, sse
 from reach_sidecar.protocols.http_tools import Parts
 from reach_sidecar.templates import Template
-from tests.benchmarks.limits import BACKTRACKS, TRAP, doubling
+from tests.benchmarks.limits import BACKTRACKS, MULTIPART, TRAP, doubling, parts
 from tests.fuzz import paths, streams
 
 PAY, GET = ("pay", '{"n": 1}'), ("get", '{"m": 2}')
@@ -130,9 +130,9 @@ def test_escapes_are_read_as_the_standard_library_reads_them(value):
     ],
 )
 def test_a_body_is_taken_as_text_only_if_no_parser_finds_json_at_its_start(text, taken):
-    parts = Parts(Request.to("POST", "http://shop.test/log", {"Content-Type": "text/plain"}, text.encode()))
-    parts.take_body_as_text()
-    assert (parts.body, parts.flaw is None) == (text if taken else None, taken)
+    read = Parts(Request.to("POST", "http://shop.test/log", {"Content-Type": "text/plain"}, text.encode()))
+    read.take_body_as_text()
+    assert (read.body, read.flaw is None) == (text if taken else None, taken)
 
 
 @pytest.mark.parametrize(
@@ -169,3 +169,9 @@ def test_times_can_be_mapped_and_then_filtered():
 
 def test_a_nul_hides_no_text_from_a_condition():
     assert Template.parse("args.text.contains('drop')").value({"args": {"text": "a\0 drop"}}) is True
+
+
+def test_a_multipart_body_may_have_as_many_fields_as_a_form():
+    assert len(forms.read_multipart(MULTIPART["Content-Type"], parts(forms.MAX_FIELDS))) == forms.MAX_FIELDS
+    with pytest.raises(Unreadable, match="fields"):
+        forms.read_multipart(MULTIPART["Content-Type"], parts(forms.MAX_FIELDS + 1))

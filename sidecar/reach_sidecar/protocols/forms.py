@@ -46,8 +46,8 @@ def read_multipart(content_type: str, body: bytes) -> dict[str, Any]:
     """A file stands as its name, size and hash."""
     boundary = _fields(b"Content-Type: " + content_type.encode(errors="surrogateescape")).get_boundary("")
     # The email package would read a large upload line by line, for seconds.
-    _, *parts = (b"\r\n" + body).split(b"\r\n--" + boundary.encode(errors="surrogateescape"), MAX_FIELDS + 1)
-    if len(parts) > MAX_FIELDS:
+    _, *parts = (b"\r\n" + body).split(b"\r\n--" + boundary.encode(errors="surrogateescape"), MAX_FIELDS + 2)
+    if len(parts) > MAX_FIELDS + 1:  # The last is what follows the closing boundary.
         raise Unreadable(f"it has more than {MAX_FIELDS} fields")
     if not (boundary and parts and parts.pop().startswith(b"--")):
         raise Unreadable("it is not valid multipart data")
