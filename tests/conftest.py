@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
+from reach_sidecar.testing.model import ScriptedModel
 from reach_sidecar.testing.process import Sidecar
 from reach_sidecar.testing.server import Server
+from tests.support import wire
 from tests.support.postgres import PostgresServer
 from tests.support.valkey import ValkeyServer
 
@@ -15,6 +17,10 @@ from tests.support.valkey import ValkeyServer
 for name in list(os.environ):
     if name.upper().endswith(("_PROXY", "_CA_BUNDLE")) or name.startswith(("SSL_CERT_", "REACH_")):
         del os.environ[name]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "field_report(address): runs the fault of a bug report, as in owner/repo#123")
 
 
 @pytest.fixture
@@ -44,6 +50,27 @@ def reach(running, tmp_path_factory):
     yield start
     for sidecar in watched:
         assert "Traceback" not in sidecar.log(), sidecar.log()
+
+
+@pytest.fixture(scope="module")
+def sidecar(policy):
+    """One for a whole module, under the module's `policy` fixture."""
+    with wire.shared_sidecar(policy) as sidecar:
+        yield sidecar
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Answers 400 to an unanswered call, an unknown id, and reasoning behind a prompt that has changed."""
+    with ScriptedModel([], thinking=True, strict=True) as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def upstream():
+    """Answers with exactly the bytes that a test gives to `play`."""
+    with wire.Upstream() as upstream:
+        yield upstream
 
 
 @pytest.fixture

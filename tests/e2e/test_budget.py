@@ -6,7 +6,7 @@ import time
 import pytest
 
 from reach_sidecar.refusals import CODES
-from reach_sidecar.testing import Say, ScriptedModel, Use
+from reach_sidecar.testing import Say, Use
 from reach_sidecar.testing.process import eventually
 from tests.support import wire
 from tests.support.callers import Conversation, mcp_client, mcp_server, tool_list
@@ -23,11 +23,6 @@ BUDGETS = {
     "pinned": {"temperature": 0},
     "trial": {"calls": 1, "stop_at": 2, "max_turns": 3, "temperature": 0, "mode": "shadow"},
 }
-every_history = pytest.mark.parametrize(
-    ("dialect", "chained"),
-    [*((dialect, False) for dialect in wire.PATHS), ("responses", True)],
-    ids=[*wire.PATHS, "previous_response_id"],
-)
 
 
 def forever(seen):
@@ -41,18 +36,6 @@ def read_ticket(id: int) -> str:
 
 def undeclared(id: int) -> str:
     return "open"
-
-
-@pytest.fixture(scope="module")
-def model():
-    with ScriptedModel([], strict=True, thinking=True) as model:
-        yield model
-
-
-@pytest.fixture(scope="module")
-def upstream():
-    with wire.Upstream() as upstream:
-        yield upstream
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +89,7 @@ def a_session():
 # Calls
 
 
-@every_history
+@wire.every_history
 @wire.streamed_or_not
 def test_a_model_that_loops_forever_is_warned_and_then_stopped_cleanly(talk, model, dialect, chained, stream):
     agent = talk("capped", forever, dialect, stream, chained=chained)
@@ -197,7 +180,7 @@ def test_requests_with_no_model_behind_them_are_capped_by_their_session(sidecar,
 # Turns, tokens and cost
 
 
-@every_history
+@wire.every_history
 @wire.streamed_or_not
 def test_past_max_turns_the_model_is_not_asked(talk, model, dialect, chained, stream):
     agent = talk("turns", forever, dialect, stream, chained=chained)
@@ -275,13 +258,15 @@ def test_in_shadow_nothing_is_added_or_stopped_and_the_cap_is_reported(sidecar, 
 FIVE_ALIKE = [*[Use("get", {"id": 1})] * 5, Say("Done.")]
 
 
-@every_history
+@pytest.mark.field_report("langchain-ai/langgraph#4231")
+@wire.every_history
 def test_the_same_call_with_the_same_result_gets_a_notice_from_the_third_time(talk, model, dialect, chained):
     assert loop(talk("defaults", FIVE_ALIKE, dialect, chained=chained)) == 5
     assert first_to_read(model, LOOPING) == [4, 5, 6]
 
 
-@every_history
+@pytest.mark.field_report("langchain-ai/langgraph#4231")
+@wire.every_history
 def test_polling_with_changing_results_is_left_alone(talk, model, dialect, chained):
     assert loop(talk("defaults", FIVE_ALIKE, dialect, chained=chained), lambda number: f"{number}0% done") == 5
     assert not first_to_read(model, "[Agent-Reach]")

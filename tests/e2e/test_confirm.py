@@ -39,16 +39,6 @@ def shared(hook):
         yield desk
 
 
-@pytest.fixture
-def place():
-    return "http"
-
-
-@pytest.fixture
-def desk(shared, place):
-    return shared.reset(place)
-
-
 # What is held
 
 

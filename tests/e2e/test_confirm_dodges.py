@@ -37,16 +37,6 @@ def shared():
         yield desk
 
 
-@pytest.fixture
-def place():
-    return "http"
-
-
-@pytest.fixture
-def desk(shared, place):
-    return shared.reset(place)
-
-
 def confirmed(desk, use, *how, **options):
     """A conversation whose agent has just been handed the call that its user confirmed."""
     chat = desk.chat(*how, **options)
@@ -84,6 +74,7 @@ def test_a_request_that_resembles_a_small_call_is_judged_by_its_own_values(desk,
     desk.hold(desk.use(amount=amount))
 
 
+@pytest.mark.field_report("vllm-project/vllm#50295")
 @every_place
 @every_way
 @wire.streamed_or_not

@@ -42,11 +42,6 @@ def shared():
         yield desk
 
 
-@pytest.fixture
-def place():
-    return "http"
-
-
 def test_approvals_outlive_a_killed_sidecar_in_every_state(shared, reach):
     """One test, so that all the cases share one restart."""
     desk = shared.reset()

@@ -14,11 +14,6 @@ def shared():
         yield desk
 
 
-@pytest.fixture
-def desk(shared):
-    return shared.reset()
-
-
 def test_confirm_does_not_release_a_call_that_was_hidden_behind_another(desk):
     chat = desk.chat()
     chat.hold([desk.use("mail"), desk.use("wipe")])

@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from reach_sidecar.testing import Say, ScriptedModel, Use
+from reach_sidecar.testing.process import eventually
 from tests.support import wire
 from tests.support.doors import Service
 
@@ -117,6 +118,28 @@ def test_other_tools_are_spared_and_an_undeclared_request_is_told_of_as_inferred
     report = json.loads(scene(tools={}).drill("put", "dead", "--json")[0])
     assert report["tools"]["(other requests)"]["agent_retries"] == 1
     assert [told["inferred"] for told in report["told"]] == [True]
+
+
+def test_the_status_and_who_drills_are_as_given(scene):
+    scene = scene()
+    report = json.loads(scene.drill("get", "failing", "--status", "418", "--by", "olga", "--json")[0])
+    assert report["told"][0]["text"].endswith("418")
+    assert scene.sidecar.audit(event="drill", status="started")[0]["details"]["by"] == "olga"
+
+
+def test_a_tiny_share_spares_nearly_every_send(scene):
+    row = json.loads(scene().drill("get", "dead", "--share", "1e-12", "--json")[0])["tools"]["get"]
+    assert (row["struck"], row["outcomes"]) == (0, {"ok": 1})
+
+
+def test_the_agent_is_still_watched_after_the_fault(scene):
+    scene = scene()
+    process = scene.command("shop", "dead", "--for", "1ms", "--watch", "5m", "--json")
+    assert eventually(lambda: scene.sidecar.audit(event="drill", status="started"), wire.PATIENCE)
+    assert scene.converse("get") == 200
+    process.send_signal(signal.SIGINT)
+    report = json.loads(process.communicate()[0])
+    assert (report["plan"]["watch"], report["tools"]["get"]["outcomes"]) == (300, {"ok": 1})
 
 
 def test_it_ends_by_itself_when_nobody_is_there_to_end_it(scene):

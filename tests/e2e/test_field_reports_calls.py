@@ -13,24 +13,18 @@ from tests.support.wire import INVALID, VALID, every_dialect, streamed_or_not
 
 
 @pytest.fixture(scope="module")
-def model():
-    with wire.Upstream() as upstream:
-        yield upstream
-
-
-@pytest.fixture(scope="module")
-def sidecar(model):
-    with wire.shared_sidecar(wire.policy(wire.route("model", "llm", model.url))) as sidecar:
+def sidecar(upstream):
+    with wire.shared_sidecar(wire.policy(wire.route("model", "llm", upstream.url))) as sidecar:
         yield sidecar
 
 
 @pytest.fixture
-def relay(sidecar, model):
+def relay(sidecar, upstream):
     """What the agent gets when the model gives `first` (events, or a whole reply) and, if asked again, `VALID`."""
 
     def relay(dialect, first, history=None):
         stream = isinstance(first, list)
-        model.play(wire.chunked(first) if stream else wire.whole(first), wire.says(dialect, stream, VALID))
+        upstream.play(wire.chunked(first) if stream else wire.whole(first), wire.says(dialect, stream, VALID))
         reply = wire.send(f"{sidecar.url}/model{wire.PATHS[dialect]}", wire.question(dialect, stream, history))
         assert reply.status == 200, reply.body
         return reply.body
@@ -39,23 +33,23 @@ def relay(sidecar, model):
 
 
 @pytest.fixture
-def passes(relay, model):
+def passes(relay, upstream):
     def passes(dialect, first):
         assert relay(dialect, first) == (b"".join(first) if isinstance(first, list) else wire.encode(first))
-        assert len(model.requests) == 1
+        assert len(upstream.requests) == 1
 
     return passes
 
 
 @pytest.fixture
-def caught(relay, model):
+def caught(relay, upstream):
     """Returns the messages or items that were added to ask again."""
 
     def caught(dialect, first):
         body = relay(dialect, first)
-        assert len(model.requests) == 2
+        assert len(upstream.requests) == 2
         assert wire.calls_in(dialect, isinstance(first, list), body) == [("get", {"id": 7})]
-        return model.requests[1].json()["input" if dialect == "responses" else "messages"][1:]
+        return upstream.requests[1].json()["input" if dialect == "responses" else "messages"][1:]
 
     return caught
 
@@ -100,6 +94,8 @@ def two_calls(value):
     }
 
 
+@pytest.mark.field_report("ollama/ollama#15457")
+@pytest.mark.field_report("openai/openai-python#2806")
 @pytest.mark.parametrize(
     ("shapes", "shape", "before"),
     [pytest.param(one_call, shape, [], id=f"one call, {shape}") for shape in one_call(0)]
@@ -116,12 +112,13 @@ class TestFragmentsAreJoinedIntoTheRightCalls:
         assert {function["name"] for function in functions} == {"get"}
         assert [result["tool_call_id"] for result in results] == [call["id"] for call in turn["tool_calls"]]
 
-    def test_mended_calls_are_numbered_from_zero(self, relay, model, shapes, shape, before):
+    def test_mended_calls_are_numbered_from_zero(self, relay, upstream, shapes, shape, before):
         body = relay("chat", wire.chat_stream(*shapes('"2"')[shape]))
         assert wire.calls_in("chat", True, body) == [("get", arguments) for arguments in [*before, {"id": 2}]]
-        assert len(model.requests) == 1
+        assert len(upstream.requests) == 1
 
 
+@pytest.mark.field_report("BerriAI/litellm#33678")
 @every_dialect
 @streamed_or_not
 @pytest.mark.parametrize("arguments", ['{"id":1}{"id":2}', '{"id":1}\n{"id":2}', '{"id":1},{"id":2}', '{"id":1'])
@@ -129,15 +126,17 @@ def test_arguments_that_are_not_one_whole_object_are_never_cut_down_to_one(caugh
     caught(dialect, reply_of(dialect, stream, Use("get", arguments)))
 
 
+@pytest.mark.field_report("BerriAI/litellm#33678")
 @every_dialect
 @streamed_or_not
 def test_braces_inside_a_string_do_not_start_a_second_object(passes, dialect, stream):
     passes(dialect, reply_of(dialect, stream, Use("get", '{"id":1,"note":"}{"}')))
 
 
+@pytest.mark.field_report("BerriAI/litellm#33678")
 @every_dialect
 @pytest.mark.parametrize("arguments", ['{"id":1}{"id":2}', '{"id":', "", None, {"id": 1}, [1]], ids=repr)
-def test_broken_arguments_in_the_history_are_forwarded_and_the_reply_still_checked(relay, model, dialect, arguments):
+def test_broken_arguments_in_the_history_are_forwarded_and_the_reply_still_checked(relay, upstream, dialect, arguments):
     earlier = {
         "chat": [
             {"role": "assistant", "tool_calls": [fragment(arguments, "get", id="a", type="function")]},
@@ -154,7 +153,7 @@ def test_broken_arguments_in_the_history_are_forwarded_and_the_reply_still_check
     }
     history = [{"role": "user", "content": f"Look up {arguments!r}."}, *earlier[dialect]]
     body = relay(dialect, wire.completion(dialect, INVALID), history)
-    assert model.requests[0].body == wire.encode(wire.question(dialect, False, history))
+    assert upstream.requests[0].body == wire.encode(wire.question(dialect, False, history))
     assert wire.calls_in(dialect, False, body) == [("get", {"id": 7})]
 
 
@@ -187,17 +186,20 @@ every_kind_of_empty = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.field_report("BerriAI/litellm#5063")
 @every_kind_of_empty
 def test_empty_arguments_suit_a_tool_that_takes_nothing(passes, dialect, stream, empty):
     passes(dialect, with_arguments(dialect, stream, "now", **empty))
 
 
+@pytest.mark.field_report("BerriAI/litellm#5063")
 @every_kind_of_empty
 def test_empty_arguments_lack_a_required_field(caught, dialect, stream, empty):
     result = caught(dialect, with_arguments(dialect, stream, "get", **empty))[-1]
     assert "required" in json.dumps(result)
 
 
+@pytest.mark.field_report("ggml-org/llama.cpp#20198")
 @pytest.mark.parametrize(("dialect", "stream"), [("chat", True), ("chat", False), ("responses", False)])
 class TestArgumentsGivenAsAnObject:
     def test_valid_ones_pass_untouched(self, passes, dialect, stream):
@@ -213,6 +215,7 @@ class TestArgumentsGivenAsAnObject:
         assert wire.calls_in(dialect, stream, body) == [("get", {"id": 1})]
 
 
+@pytest.mark.field_report("BerriAI/litellm#12862")
 @streamed_or_not
 @pytest.mark.parametrize(
     ("dialect", "reason"),
@@ -234,27 +237,28 @@ def test_a_call_that_follows_the_finish_reason_is_checked_too(caught):
     caught("chat", [role, finish, call, done])
 
 
-def test_a_call_in_any_of_several_choices_is_checked(reach, model):
-    guarded = reach(wire.policy(wire.route("model", "llm", model.url), tools={"get": {"effect": "read"}}))
+def test_a_call_in_any_of_several_choices_is_checked(reach, upstream):
+    guarded = reach(wire.policy(wire.route("model", "llm", upstream.url), tools={"get": {"effect": "read"}}))
     first, second = wire.completion("chat", VALID), wire.completion("chat", INVALID)
-    model.play(wire.whole(first | {"choices": [first["choices"][0], second["choices"][0] | {"index": 1}]}))
+    upstream.play(wire.whole(first | {"choices": [first["choices"][0], second["choices"][0] | {"index": 1}]}))
     reply = wire.send(f"{guarded.url}/model{wire.PATHS['chat']}", wire.question("chat") | {"n": 2})
     calls = [call for choice in reply.json()["choices"] for call in choice["message"].get("tool_calls") or []]
     assert "oops" not in json.dumps(calls)
 
 
+@pytest.mark.field_report("vllm-project/vllm#50295")
 @every_dialect
 @streamed_or_not
-def test_a_call_id_that_comes_again_is_a_new_call_with_its_own_verdict(sidecar, model, dialect, stream):
+def test_a_call_id_that_comes_again_is_a_new_call_with_its_own_verdict(sidecar, upstream, dialect, stream):
     values = [1, "oops", 2, 3]
-    model.play(*(wire.says(dialect, stream, Use("get", {"id": value}, "get:0")) for value in values))
+    upstream.play(*(wire.says(dialect, stream, Use("get", {"id": value}, "get:0")) for value in values))
     agent = wire.Agent(dialect, f"{sidecar.url}/model", stream)
 
     assert agent.ask() == [("get", {"id": 1})]
     assert agent.answer("first result") == [("get", {"id": 2})]
     assert agent.answer("second result") == [("get", {"id": 3})]
 
-    history = json.dumps(model.requests[-1].json()["input" if dialect == "responses" else "messages"])
+    history = json.dumps(upstream.requests[-1].json()["input" if dialect == "responses" else "messages"])
     assert history.count("first result") == history.count("second result") == 1
     assert history.index("first result") < history.index("oops") < history.index("second result")
 
@@ -276,6 +280,7 @@ AZURE_OPENING = b'data: {"id":"","model":"","object":"","created":0,"choices":[]
 USAGE = b'data: {"id":"chatcmpl-1","choices":[],"usage":{"total_tokens":3}}\n\n'
 
 
+@pytest.mark.field_report("pydantic/pydantic-ai#164")
 @pytest.mark.parametrize(
     "delta", [{"content": "Hello"}, {"tool_calls": [fragment("{}", "now", id="a", index=0)]}], ids=["text", "call"]
 )
@@ -283,6 +288,7 @@ def test_chunks_with_no_choices_are_forwarded_before_and_after_the_reply(passes,
     passes("chat", [AZURE_OPENING, wire.chunk(delta), wire.chunk({}, "stop"), USAGE, b"data: [DONE]\n\n"])
 
 
+@pytest.mark.field_report("pydantic/pydantic-ai#164")
 def test_a_rewritten_call_takes_no_id_or_model_from_an_empty_first_chunk(relay):
     *reply, done = wire.chat_stream(fragment('{"id":"1"}', "get", id="a", index=0))
     chunks = wire.payloads(relay("chat", [AZURE_OPENING, *reply, USAGE, done]))
@@ -293,15 +299,39 @@ def test_a_rewritten_call_takes_no_id_or_model_from_an_empty_first_chunk(relay):
 @every_dialect
 @streamed_or_not
 @pytest.mark.parametrize("odd", [b'"\\ud83d"', b"NaN", b"1" + b"0" * 30], ids=["surrogate", "nan", "big integer"])
-def test_json_that_fast_parsers_refuse_is_still_checked_and_kept_exact(sidecar, model, dialect, stream, odd):
+def test_json_that_fast_parsers_refuse_is_still_checked_and_kept_exact(sidecar, upstream, dialect, stream, odd):
     def spoil(text):
         return text.replace(b'"model":', b'"odd": %s, "model":' % odd)
 
     first = reply_of(dialect, stream, Say("Looking."), INVALID)
-    model.play(
+    upstream.play(
         wire.chunked([*map(spoil, first)]) if stream else wire.whole(spoil(wire.encode(first))),
         wire.says(dialect, stream, VALID),
     )
     reply = wire.send(f"{sidecar.url}/model{wire.PATHS[dialect]}", spoil(wire.encode(wire.question(dialect, stream))))
     assert wire.calls_in(dialect, stream, reply.body) == [("get", {"id": 7})]
-    assert repr(model.requests[1].json()["odd"]) == repr(json.loads(odd))
+    assert repr(upstream.requests[1].json()["odd"]) == repr(json.loads(odd))
+
+
+@pytest.mark.field_report("ollama/ollama#15457")
+def test_two_calls_at_index_0_that_differ_only_in_id_are_two(relay, upstream, caught):
+    twins = [fragment("{}", "now", id=id, index=0) for id in "ab"]
+    chunks = wire.payloads(relay("chat", wire.chat_stream(*twins)))
+    released = [call["id"] for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])]
+    assert (released, len(upstream.requests)) == (["a", "b"], 1)
+
+    turn = caught("chat", wire.chat_stream(*twins, fragment(INVALID.text, "get", id="c", index=0)))[0]
+    assert [(call["id"], call["function"]["arguments"]) for call in turn["tool_calls"][:2]] == [
+        ("a", "{}"),
+        ("b", "{}"),
+    ]
+
+
+@pytest.mark.field_report("BerriAI/litellm#12862")
+def test_a_call_is_held_though_the_finish_reason_is_stop(reach, upstream):
+    tools = {"get": {"effect": "write", "risk": ["money"]}}
+    guarded = reach(wire.policy(wire.route("model", "llm", upstream.url), tools=tools))
+    role, call, _, done = wire.chat_stream(fragment(VALID.text, "get", id="a", index=0))
+    upstream.play(wire.chunked([role, call, wire.chunk({}, "stop"), done]))
+    assert wire.Agent("chat", f"{guarded.url}/model", True).ask() == []
+    assert len(json.loads(guarded.admin("/api/approvals"))) == 1

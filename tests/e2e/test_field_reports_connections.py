@@ -7,6 +7,7 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
+import httpx
 import pytest
 
 from reach_sidecar.testing.process import Sidecar, eventually
@@ -16,24 +17,13 @@ from tests.support.wire import INVALID, MENDABLE, VALID, every_dialect
 
 
 @pytest.fixture(scope="module")
-def upstream():
-    with wire.Upstream() as upstream:
-        yield upstream
-
-
-@pytest.fixture(scope="module")
 def policy(upstream):
     routes = wire.route("model", "llm", f"{upstream.url}/model"), wire.route("shop", "http", f"{upstream.url}/shop")
     pay = {"route": "shop", "http": "POST /pay", "effect": "write", "parameters": wire.SCHEMAS["get"]}
-    return wire.policy(*routes, tools={"pay": pay})
+    return wire.policy(*routes, tools={"pay": pay, "charge": pay | {"http": "POST /charge"}})
 
 
-@pytest.fixture(scope="module")
-def sidecar(policy):
-    with wire.shared_sidecar(policy) as sidecar:
-        yield sidecar
-
-
+@pytest.mark.field_report("BerriAI/litellm#25624")
 @every_dialect
 @pytest.mark.parametrize("call", [VALID, MENDABLE, INVALID], ids=["untouched", "mended", "asked again"])
 def test_length_and_encoding_describe_the_body_that_is_sent(sidecar, upstream, dialect, call):
@@ -61,6 +51,7 @@ def until_closed(closed):
     return wait
 
 
+@pytest.mark.field_report("BerriAI/litellm#30244")
 @every_dialect
 def test_model_streams_are_closed_when_their_clients_leave(sidecar, upstream, dialect):
     """150 at once is more than the 100 connections that a client pool allows by default."""
@@ -77,6 +68,7 @@ def test_model_streams_are_closed_when_their_clients_leave(sidecar, upstream, di
     assert wire.calls_in(dialect, True, wire.send(url, wire.question(dialect, True)).body) == [("get", {"id": 7})]
 
 
+@pytest.mark.field_report("BerriAI/litellm#30244")
 @wire.streamed_or_not
 @pytest.mark.parametrize("rounds", [1, 2], ids=["first request", "asking again"])
 def test_a_model_that_has_not_answered_yet_is_left_when_the_client_leaves(sidecar, upstream, stream, rounds):
@@ -89,6 +81,7 @@ def test_a_model_that_has_not_answered_yet_is_left_when_the_client_leaves(sideca
     assert eventually(lambda: closed)
 
 
+@pytest.mark.field_report("BerriAI/litellm#30244")
 def test_a_write_already_sent_is_finished_and_recorded_though_its_client_leaves(sidecar, upstream):
     still_open = []
 
@@ -110,6 +103,27 @@ def test_a_write_already_sent_is_finished_and_recorded_though_its_client_leaves(
 
     assert eventually(lambda: still_open)
     assert len(sidecar.audit(event="result", tool_name="pay")) == len(upstream.requests) == 1
+
+
+@pytest.mark.field_report("langchain-ai/langgraph#7417")
+@pytest.mark.parametrize(
+    ("headers", "status", "code"),
+    [({}, 409, "possible_duplicate"), ({"Reach-Session": "impatient"}, 200, "replayed")],
+    ids=["nothing known", "in a session"],
+)
+def test_a_slow_write_whose_client_gives_up_and_sends_it_again_is_made_once(sidecar, upstream, headers, status, code):
+    def pay_slowly(request):
+        wire.pause(2)()
+        wire.whole({"paid": True})(request)
+
+    upstream.play(pay_slowly)
+    url, order = f"{sidecar.url}/shop/charge", {"id": 1000 + status}
+    with pytest.raises(httpx.ReadTimeout):
+        httpx.post(url, json=order, headers=headers, timeout=1)
+
+    again = httpx.post(url, json=order, headers=headers, timeout=wire.PATIENCE)
+
+    assert (again.status_code, again.headers["Reach-Code"], len(upstream.requests)) == (status, code, 1)
 
 
 @pytest.fixture
@@ -136,6 +150,7 @@ def slow_plugin(tmp_path):
     return {"PYTHONPATH": str(site)}, site / "slow.py.loaded"
 
 
+@pytest.mark.field_report("istio/istio#11130")
 def test_the_sidecar_is_ready_only_once_every_plugin_has_loaded(policy, upstream, slow_plugin, running):
     upstream.play()
     env, loaded = slow_plugin
@@ -155,6 +170,7 @@ def test_the_sidecar_is_ready_only_once_every_plugin_has_loaded(policy, upstream
         assert wire.send(f"{sidecar.url}/shop/pay", {"id": "oops"}).refusal == (422, "invalid_arguments")
 
 
+@pytest.mark.field_report("istio/istio#11130")
 def test_reach_exec_starts_the_agent_only_once_the_sidecar_is_ready(policy, upstream, slow_plugin, tmp_path):
     upstream.play()
     agent = f"import urllib.request as r; r.urlopen('{upstream.url}/shop/pay', b'id=7')"
@@ -164,6 +180,7 @@ def test_reach_exec_starts_the_agent_only_once_the_sidecar_is_ready(policy, upst
     assert '"pay"' in (tmp_path / "audit.jsonl").read_text()
 
 
+@pytest.mark.field_report("istio/istio#7136")
 def test_an_agent_can_still_post_a_second_after_the_sidecar_got_sigterm(reach, policy, upstream):
     upstream.play()
     sidecar = reach(policy, env={"REACH_GRACE": "60"})

@@ -20,12 +20,6 @@ HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"na
 
 
 @pytest.fixture(scope="module")
-def upstream():
-    with wire.Upstream() as upstream:
-        yield upstream
-
-
-@pytest.fixture(scope="module")
 def sdk_url():
     """A server with the SDK's defaults, which accept only loopback names as Host and Origin."""
     server = uvicorn.Server(uvicorn.Config(MCPServer("test").streamable_http_app(), log_config=None))
@@ -70,6 +64,7 @@ def count(sidecar, upstream, stream):
     )
 
 
+@pytest.mark.field_report("IBM/mcp-context-forge#5472")
 @wire.streamed_or_not
 @pytest.mark.parametrize("value", [1, "1"], ids=["valid", "mended"])
 @pytest.mark.parametrize("content", [{"content": []}, {}], ids=["empty content", "no content"])
@@ -79,6 +74,7 @@ def test_a_structured_result_is_kept_whole(count, upstream, stream, value, conte
     assert count(value).body == body
 
 
+@pytest.mark.field_report("IBM/mcp-context-forge#5472")
 @wire.streamed_or_not
 def test_a_refusal_is_an_error_result_with_no_structured_content(count, upstream):
     upstream.play()
@@ -89,12 +85,14 @@ def test_a_refusal_is_an_error_result_with_no_structured_content(count, upstream
     assert not upstream.requests
 
 
+@pytest.mark.field_report("modelcontextprotocol/python-sdk#1798")
 def test_a_server_that_refuses_foreign_hosts_is_reached_under_the_sidecars_own_name(sidecar, sdk_url):
     hello, headers = message("initialize", **HELLO), HEADERS | {"Host": "sidecar:9000"}
     assert wire.send(sdk_url, hello, headers).status == 421
     assert result_of(wire.send(f"{sidecar.url}/sdk", hello, headers))["serverInfo"]["name"] == "test"
 
 
+@pytest.mark.field_report("modelcontextprotocol/python-sdk#1798")
 def test_a_web_page_gets_no_further_through_the_sidecar_than_it_would_directly(sidecar):
     """After DNS rebinding, a page's requests reach loopback under the page's own name."""
     headers = HEADERS | {"Host": "page.invalid", "Origin": "http://page.invalid"}

@@ -39,6 +39,7 @@ def sidecar(agent):
         "ask_at": {"route": "bare", "handoff": {"model": "sage", "path": "/agents/sage/chat"}},
         "unchecked": {"route": "bare", "handoff": {"model": "m", "max_chars": 100}, "plugins": {"validate": False}},
         "few": {"route": "bare", "handoff": {"model": "sage", "max_open": 2}},
+        "shallow": {"route": "bare", "handoff": {"model": "sage", "max_depth": 1}},
         "door": {"route": "bare", "handoff": {"tool": "summarise"}},
     }
     with wire.shared_sidecar(wire.policy(*routes, tools=tools, plugins={"breaker": False})) as sidecar:
@@ -177,6 +178,11 @@ def test_depth_that_came_in_goes_on_up_to_the_limit(sidecar, agent, carry, sent)
     agent.play(DONE)
     assert hand(sidecar, "ask", carry=carry).refusal == ((200, None) if sent else (429, "budget_exceeded"))
     assert [request.headers["Reach-Carry"] for request in agent.requests] == sent
+
+
+def test_a_tool_may_have_a_lower_limit_on_depth(sidecar, agent):
+    agent.play(DONE)
+    assert [hand(sidecar, "shallow", carry=f"depth={depth}").status for depth in (0, 1)] == [200, 429]
 
 
 def test_open_handoffs_are_capped_and_free_their_place(sidecar, agent):

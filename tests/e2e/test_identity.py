@@ -99,11 +99,6 @@ def shared(request):
         yield bench
 
 
-@pytest.fixture
-def bench(shared):
-    return shared.reset()
-
-
 # Where the policy says to look
 
 

@@ -32,6 +32,7 @@ def sidecar(service):
         "polled": service.job(),
         "both": service.job(callback={"secret": SECRET}),
         "unset": job(secret="${env:NO_SUCH_SECRET}"),
+        "own": job(max_age="1m", failed="has(data.why)", progress="data.step"),
         "plain": job(header="Service-Signature", id="data.of", done="data.type == 'ready'", result="data.link"),
     }
     with wire.shared_sidecar(service.policy(**tools)) as running:
@@ -111,6 +112,15 @@ def test_callbacks_give_progress_and_nothing_changes_an_ending(sidecar, service)
     assert fetch(sidecar, job).data["progress"] == "30%"
     call_back(sidecar, "export", news_of(export, {"state": "failed"}))
     assert call_back(sidecar, "export", news_of(export)).body == {"status": "late"}
+    assert fetch(sidecar, job).data["state"] == "failed"
+
+
+def test_a_callback_may_have_its_own_age_limit_progress_and_failure(sidecar, service):
+    export = service.new()
+    job, body = begin(sidecar, "own", export), news_of(export, RUNNING | {"step": "zipping"})
+    assert [call_back(sidecar, "own", body, signed(body, age=age)).status for age in (120, 0)] == [401, 200]
+    assert fetch(sidecar, job).data["progress"] == "zipping"
+    call_back(sidecar, "own", news_of(export, RUNNING | {"why": "no room"}))
     assert fetch(sidecar, job).data["state"] == "failed"
 
 

@@ -9,18 +9,13 @@ from urllib.error import HTTPError
 import pytest
 
 from reach_sidecar.refusals import CODES
-from reach_sidecar.testing import Say, ScriptedModel, Use
+from reach_sidecar.testing import Say, Use
 from tests.support import wire
 from tests.support.installing import uv
 from tests.support.needs import ROOT
 
 MCP_HEADERS = wire.JSON | {"Accept": "application/json, text/event-stream"}
 LOOK_UP = Use("lookup", {"word": "fig"})
-every_way = pytest.mark.parametrize(
-    ("dialect", "chained"),
-    [("chat", False), ("anthropic", False), ("responses", False), ("responses", True)],
-    ids=["chat", "anthropic", "responses", "previous_response_id"],
-)
 
 
 @pytest.fixture(scope="module")
@@ -33,18 +28,6 @@ def env(tmp_path_factory):
     entries = [f"{name.lower()} = probe:{name}\n" for name in ("Editor", "Masker", "Notes")]
     (info / "entry_points.txt").write_text("".join(["[reach]\n", *entries]))
     return {"PYTHONPATH": str(site)}
-
-
-@pytest.fixture(scope="module")
-def model():
-    with ScriptedModel([], strict=True, thinking=True) as model:
-        yield model
-
-
-@pytest.fixture(scope="module")
-def upstream():
-    with wire.Upstream() as upstream:
-        yield upstream
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +117,7 @@ def test_the_tutorials_guard_stops_an_mcp_call(sidecar, upstream, stream):
 # Edits to a model request
 
 
-@every_way
+@wire.every_history
 @wire.streamed_or_not
 def test_edits_are_made_once_and_stay_the_same_on_every_later_turn(sidecar, model, dialect, chained, stream):
     model.play([wire.VALID, wire.VALID, Say("Done."), Say("Bye.")])
@@ -153,7 +136,7 @@ def test_edits_are_made_once_and_stay_the_same_on_every_later_turn(sidecar, mode
     assert everything.endswith("!noticeNotice1.FIRST2SECOND!NOTICE3Notice3.Done.Thanks.")
 
 
-@every_way
+@wire.every_history
 @wire.streamed_or_not
 @pytest.mark.parametrize("aside", [[], [Say("One moment.")]], ids=["silent", "with words"])
 def test_a_served_tool_is_seen_by_the_model_and_never_by_the_agent(sidecar, model, dialect, chained, stream, aside):
@@ -168,7 +151,7 @@ def test_a_served_tool_is_seen_by_the_model_and_never_by_the_agent(sidecar, mode
     assert "fig" not in json.dumps(agent.history)
 
 
-@every_way
+@wire.every_history
 @wire.streamed_or_not
 def test_a_served_call_beside_the_agents_own_is_answered_and_the_other_is_not_run(
     sidecar, model, dialect, chained, stream
@@ -181,7 +164,7 @@ def test_a_served_call_beside_the_agents_own_is_answered_and_the_other_is_not_ru
     assert heard(model)[2].startswith("Not run")
 
 
-@every_way
+@wire.every_history
 @wire.streamed_or_not
 @pytest.mark.parametrize("opening", [True, False], ids=["first turn", "later turn"])
 def test_a_plugin_answers_in_the_models_place_and_the_model_hears_of_it_later(
@@ -221,7 +204,7 @@ def test_in_shadow_the_request_goes_byte_for_byte(sidecar, model, dialect):
     assert model.requests[0].body == body
 
 
-@every_way
+@wire.every_history
 def test_edits_and_hidden_turns_outlive_a_crash_and_a_change_of_policy(reach, policy, env, model, dialect, chained):
     sidecar = reach(policy, env=env)
     model.play([LOOK_UP, wire.VALID, Say("Done."), Say("Bye.")])

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from reach_sidecar.testing import Say, ScriptedModel, Use
+from reach_sidecar.testing import Say, Use
 from tests.benchmarks import phrasings, routing
 from tests.support import wire
 from tests.support.callers import Conversation
@@ -51,12 +51,6 @@ def policy(model, router=None, **plugins):
         route("capped", router=True, budget={"max_turns": 1}),
         tools=declared,
     )
-
-
-@pytest.fixture(scope="module")
-def model():
-    with ScriptedModel([], strict=True, thinking=True) as model:
-        yield model
 
 
 @pytest.fixture(scope="module")

@@ -46,19 +46,7 @@ def shell(id: int) -> str:
 
 
 @pytest.fixture(scope="module")
-def model():
-    with ScriptedModel([], strict=True, thinking=True) as model:
-        yield model
-
-
-@pytest.fixture(scope="module")
-def shop():
-    with wire.Upstream() as shop:
-        yield shop
-
-
-@pytest.fixture(scope="module")
-def policy(model, shop):
+def policy(model, upstream):
     by_token = {
         "actor": {"claim": "sub"},
         "roles": {"claim": "realm_access.roles"},
@@ -79,8 +67,8 @@ def policy(model, shop):
             wire.route("closed", "llm", model.url, plugins={"scopes": {"reads": "grant", "everyone": ["read_*"]}}),
             wire.route("lenient", "llm", model.url, plugins={"scopes": {"undeclared": "open"}}),
             wire.route("trial", "llm", model.url, plugins={"scopes": {"mode": "shadow"}}),
-            wire.route("shop", "http", f"{shop.url}/api"),
-            wire.route("trial-shop", "http", f"{shop.url}/trial", mode="shadow"),
+            wire.route("shop", "http", f"{upstream.url}/api"),
+            wire.route("trial-shop", "http", f"{upstream.url}/trial", mode="shadow"),
             wire.route("desk", "mcp", desk),
             wire.route("trial-desk", "mcp", desk, mode="shadow"),
         ]
@@ -264,34 +252,34 @@ def test_a_forbidden_call_is_refused_before_its_arguments_are_discussed(talk, mo
 
 
 @every_caller
-def test_an_http_write_needs_its_grant_and_a_read_does_not(sidecar, shop, headers, allowed):
-    shop.play()
+def test_an_http_write_needs_its_grant_and_a_read_does_not(sidecar, upstream, headers, allowed):
+    upstream.play()
     assert wire.send(f"{sidecar.url}/shop/orders/1", None, headers).status == 200
     reply = wire.send(f"{sidecar.url}/shop/refunds", fresh(), wire.JSON | headers)
     assert reply.refusal == ((200, None) if "refund" in allowed else (403, "forbidden"))
-    assert len(shop.requests) == 1 + ("refund" in allowed)
+    assert len(upstream.requests) == 1 + ("refund" in allowed)
 
 
-def test_a_refusal_is_audited_with_its_actor_and_the_missing_scope(sidecar, shop):
-    shop.play()
-    reply = wire.send(f"{shop.url}/api/refunds", fresh(), wire.JSON | {"X-User": "erin"}, proxy=sidecar.url)
+def test_a_refusal_is_audited_with_its_actor_and_the_missing_scope(sidecar, upstream):
+    upstream.play()
+    reply = wire.send(f"{upstream.url}/api/refunds", fresh(), wire.JSON | {"X-User": "erin"}, proxy=sidecar.url)
     [line] = sidecar.audit(id=reply.json()["error"]["id"])
     assert (line["status"], line["plugin"], line["actor"]) == ("refused", "scopes", "erin")
     assert "orders:refund" in line["reason"]
-    assert not shop.requests
+    assert not upstream.requests
 
 
 @pytest.mark.parametrize("headers", [DANA, ADMIN], ids=["by actor", "by role"])
-def test_a_request_inherits_the_grant_of_the_call_that_it_carries_out(sidecar, shop, talk, headers):
-    shop.play()
+def test_a_request_inherits_the_grant_of_the_call_that_it_carries_out(sidecar, upstream, talk, headers):
+    upstream.play()
     [(_, arguments)] = talk([Use("refund", fresh())], headers=headers).ask()
     assert wire.send(f"{sidecar.url}/shop/refunds", fresh()).refusal == (403, "forbidden")
     assert wire.send(f"{sidecar.url}/shop/refunds", arguments).status == 200
-    assert [request.json() for request in shop.requests] == [arguments]
+    assert [request.json() for request in upstream.requests] == [arguments]
 
 
-def test_a_request_that_names_another_actor_does_not_inherit_a_grant(sidecar, shop, talk):
-    shop.play()
+def test_a_request_that_names_another_actor_does_not_inherit_a_grant(sidecar, upstream, talk):
+    upstream.play()
     [(_, arguments)] = talk([Use("refund", fresh())], headers=DANA | ADMIN).ask()
     reply = wire.send(f"{sidecar.url}/shop/refunds", arguments, wire.JSON | {"X-User": "erin"})
     assert reply.refusal == (403, "forbidden")
@@ -323,8 +311,8 @@ def test_in_shadow_the_list_and_the_call_pass_and_both_are_reported(sidecar, tal
     assert [(line["event"], line["code"]) for line in lines] == [("edit", None), ("verdict", "forbidden")]
 
 
-async def test_in_shadow_forbidden_requests_are_sent_and_reported(sidecar, shop):
-    shop.play()
+async def test_in_shadow_forbidden_requests_are_sent_and_reported(sidecar, upstream):
+    upstream.play()
     assert wire.send(f"{sidecar.url}/trial-shop/voids", fresh()).status == 200
     async with mcp_client(f"{sidecar.url}/trial-desk", "2026-07-28") as client:
         assert len((await client.list_tools()).tools) == 3

@@ -44,6 +44,7 @@ BOTH = {
     "among": ("select id from orders where id in (:id)", {}, {}),
     "twins": ("select 1 as id, 2 as id, 3 as id_2, 4 as id", {}, {}),
     "count": (COUNT.format("where n < :n") + "select n from c", {}, {}),
+    "pair": (COUNT.format("where n < :n") + "select n from c", {"max_rows": 2}, {}),
     "endless": (COUNT.format("") + "select n from c", {}, {}),
     "small": ("select :value as v", {"max_bytes": 20}, {}),
     "slow": (COUNT.format("") + "select max(n) from c", {"timeout": "300ms", "connections": 1}, {}),
@@ -255,6 +256,11 @@ def test_too_many_rows_are_refused_without_being_fetched(db):
     assert len(db.data("count", n=1000)) == 1000
     for error in db.error("count", n=1001), db.error("endless"):
         assert (error.code, "more than 1000 rows. Narrow" in error.message) == ("too_large", True)
+
+
+def test_a_tool_may_have_its_own_limit_on_rows(db):
+    assert len(db.data("pair", n=2)) == 2
+    assert "more than 2 rows" in db.error("pair", n=3).message
 
 
 def test_too_many_bytes_are_refused(db):

@@ -17,9 +17,6 @@ BIG = json.dumps({"orders": ORDERS})
 GET, DONE = Use("get", {"id": 1}), Say("Done.")
 COUNTED = {"content": [{"type": "text", "text": BIG}, {"type": "image", "data": "x" * 3000}]}
 COUNTED["structuredContent"] = {"orders": ORDERS}
-every_history = pytest.mark.parametrize(
-    ("dialect", "chained"), [*((dialect, False) for dialect in wire.PATHS), ("responses", True)]
-)
 
 
 def read(text=BIG, **query):
@@ -31,25 +28,13 @@ def results(model):
 
 
 @pytest.fixture(scope="module")
-def model():
-    with ScriptedModel([], thinking=True, strict=True) as model:
-        yield model
-
-
-@pytest.fixture(scope="module")
-def service():
-    with wire.Upstream() as service:
-        yield service
-
-
-@pytest.fixture(scope="module")
-def sidecar(model, service):
+def sidecar(model, upstream):
     routes = [
         wire.route("on", "llm", model.url, plugins={"trim": True}),
         wire.route("metered", "llm", model.url, plugins={"trim": True}),
         wire.route("shadow", "llm", model.url, plugins={"trim": {"mode": "shadow"}}),
-        wire.route("api", "http", f"{service.url}/api", plugins={"trim": True}),
-        wire.route("mcp", "mcp", f"{service.url}/mcp", plugins={"trim": True}),
+        wire.route("api", "http", f"{upstream.url}/api", plugins={"trim": True}),
+        wire.route("mcp", "mcp", f"{upstream.url}/mcp", plugins={"trim": True}),
     ]
     asks = {"effect": "read", "plugins": {"trim": {"for_agent": True, "fields": ["orders[].id"], "max_chars": 500}}}
     tools = {
@@ -61,7 +46,7 @@ def sidecar(model, service):
         yield sidecar
 
 
-@every_history
+@wire.every_history
 @wire.streamed_or_not
 def test_the_model_gets_a_short_result_and_reads_the_rest_unseen_by_the_agent(sidecar, model, dialect, chained, stream):
     model.play([GET, Use("now"), read(path="orders[199]"), DONE, DONE])
@@ -115,7 +100,7 @@ def test_nothing_is_cut_in_a_conversation_that_began_without_the_tool(reach, mod
     assert results(model) == [BIG] and marks.TOOL not in model.seen[-1].tools
 
 
-@every_history
+@wire.every_history
 def test_a_tools_own_settings_follow_the_nearest_call_when_ids_are_reused(reach, model, dialect, chained):
     tools = {"get": {"effect": "read", "plugins": {"trim": {"fields": ["orders[0].id"]}}}}
     sidecar = reach(wire.policy(wire.route("m", "llm", model.url), tools=tools))
@@ -236,17 +221,17 @@ def test_the_metric_is_what_was_cut_less_the_tool_and_the_extra_rounds(sidecar, 
     assert before + each_turn - saved() == pytest.approx(len(model.requests[-1].body), rel=0.2)
 
 
-def test_the_agents_code_gets_whole_results_unless_the_tool_asks(sidecar, service):
-    service.play(wire.whole(wire.COMPRESS["gzip"](BIG.encode()), wire.JSON | {"Content-Encoding": "gzip"}))
+def test_the_agents_code_gets_whole_results_unless_the_tool_asks(sidecar, upstream):
+    upstream.play(wire.whole(wire.COMPRESS["gzip"](BIG.encode()), wire.JSON | {"Content-Encoding": "gzip"}))
     assert wire.decoded(wire.send(f"{sidecar.url}/api/whole")) == BIG.encode()
     short = wire.decoded(wire.send(f"{sidecar.url}/api/short")).decode()
     assert len(short) <= 500 and json.loads(short)["orders"][0] == {"id": "W00000"} and marks.TOOL not in short
 
 
 @wire.streamed_or_not
-def test_an_mcp_result_keeps_its_structured_content_and_its_images(sidecar, service, stream):
+def test_an_mcp_result_keeps_its_structured_content_and_its_images(sidecar, upstream, stream):
     body = wire.encode({"jsonrpc": "2.0", "id": 1, "result": COUNTED})
-    service.play(wire.whole(b"data: %s\n\n" % body, wire.SSE) if stream else wire.whole(body))
+    upstream.play(wire.whole(b"data: %s\n\n" % body, wire.SSE) if stream else wire.whole(body))
 
     def call(name):
         message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name}}
@@ -259,9 +244,9 @@ def test_an_mcp_result_keeps_its_structured_content_and_its_images(sidecar, serv
     assert (short["content"][1], short["structuredContent"]) == (COUNTED["content"][1], COUNTED["structuredContent"])
 
 
-def test_recorded_conversations_only_grow_across_a_restart_and_a_reload(reach, service):
+def test_recorded_conversations_only_grow_across_a_restart_and_a_reload(reach, upstream):
     def policy(trim):
-        return wire.policy(wire.route("m", "llm", service.url), plugins={"trim": trim, "validate": False})
+        return wire.policy(wire.route("m", "llm", upstream.url), plugins={"trim": trim, "validate": False})
 
     def first_cut(each):
         turns = 0
@@ -282,7 +267,7 @@ def test_recorded_conversations_only_grow_across_a_restart_and_a_reload(reach, s
 
     chosen = [each for each in conversations() if first_cut(each)]
     sidecar, last = reach(policy(True)), {}
-    replays = {each["id"]: replay(each, f"{sidecar.url}/m", service) for each in chosen}
+    replays = {each["id"]: replay(each, f"{sidecar.url}/m", upstream) for each in chosen}
     for each in chosen:
         advance(each["id"], first_cut(each))
     sidecar.stop()

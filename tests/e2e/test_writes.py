@@ -27,11 +27,6 @@ def shared(request):
         yield bench
 
 
-@pytest.fixture
-def bench(shared):
-    return shared.reset()
-
-
 def key(text=None):
     return {"Idempotency-Key": text or unique()}
 
@@ -194,6 +189,7 @@ def test_a_reply_that_is_generated_again_does_not_write_again(bench, dialect):
     assert bench.call().brief == REPLAYED
 
 
+@pytest.mark.field_report("vllm-project/vllm#50295")
 def test_a_call_id_that_comes_again_with_other_values_is_another_write(bench):
     chat = bench.conversation().ask(bench.use(id="refund:0", amount=1))
     chat.results([bench.call(amount=1)], bench.use(id="refund:0", amount=2))

@@ -50,11 +50,6 @@ def shared(request, closed_port):
         yield bench
 
 
-@pytest.fixture
-def bench(shared):
-    return shared.reset()
-
-
 @pytest.fixture(params=PROTOCOLS)
 def own(request):
     """A sidecar that the test may stop."""

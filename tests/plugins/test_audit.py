@@ -43,12 +43,6 @@ def policy(model):
         yield POLICY % (model.url, shop.url)
 
 
-@pytest.fixture(scope="module")
-def sidecar(policy):
-    with wire.shared_sidecar(policy) as sidecar:
-        yield sidecar
-
-
 def lines_of(sidecar, session, path, body):
     wire.send(f"{sidecar.url}/shop/{path}", body, wire.JSON | {"Reach-Session": session, "Reach-Actor": "ann"})
     sidecar.audit(session_id=session, event="result")

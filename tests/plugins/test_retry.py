@@ -116,6 +116,14 @@ async def test_an_outage_spends_the_budget_and_good_traffic_earns_it_back():
         assert (await channel.send()).status == 200
 
 
+async def test_a_larger_budget_lets_every_call_of_an_outage_be_retried():
+    async with a_channel(Retry, backoff=0.001, budget=2) as channel:
+        channel.play("500")
+        for number in range(200):
+            await channel.send({"n": number})
+        assert len(channel.times) == 200 * 3
+
+
 async def test_a_caller_that_leaves_during_the_wait_causes_no_more_attempts():
     async with a_channel(Retry) as channel:
         channel.play("500")

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import re
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +11,7 @@ from aiohttp import web
 
 from reach_sidecar.testing import Say, ScriptedModel, Server, Use
 from tests.support import wire
+from tests.support.writes import unique
 
 # The same tool three times over: inside the agent, at an HTTP API, and at an MCP server.
 PLACES = {"local": {}, "http": {"route": "shop"}, "mcp": {"route": "mcp"}}
@@ -25,10 +25,6 @@ WAYS = ["chat", "anthropic", "responses", "previous_response_id"]
 every_place = pytest.mark.parametrize("place", PLACES)
 over_the_wire = pytest.mark.parametrize("place", ["http", "mcp"])
 every_way = pytest.mark.parametrize("way", WAYS)
-
-
-def unique():
-    return os.urandom(6).hex()
 
 
 def session(**more):

@@ -5,16 +5,14 @@ import select
 import shutil
 import signal
 import socket
-import socketserver
 import subprocess
 import tempfile
-import threading
 from contextlib import contextmanager, suppress
 from glob import glob
 from pathlib import Path
 
 from reach_sidecar.testing.process import eventually
-from tests.support import needs
+from tests.support import needs, wire
 
 PASSWORD = "correct-horse-battery"
 
@@ -100,14 +98,12 @@ class PostgresServer:
         return False
 
 
-class Relay(socketserver.ThreadingTCPServer):
+class Relay(wire.Upstream):
     """Stands for the network. Use as a context manager, and connect to `url`."""
 
-    daemon_threads = True
-
     def __init__(self, postgres):
-        super().__init__(("127.0.0.1", 0), None)
-        self._port, self.url = postgres.port, postgres.url_at(self.server_address[1])
+        super().__init__()
+        self._port, self.url = postgres.port, postgres.url_at(self.port)
         self._era, self._marker = 0, None
 
     def cut_after(self, marker):
@@ -118,9 +114,9 @@ class Relay(socketserver.ThreadingTCPServer):
         """As a firewall does: the connections made so far stay open, and carry nothing more."""
         self._era += 1
 
-    def finish_request(self, client, _):
+    def converse(self, client):
         era = self._era
-        with suppress(OSError), socket.create_connection(("127.0.0.1", self._port)) as server:
+        with socket.create_connection(("127.0.0.1", self._port)) as server:
             while data := (source := select.select([client, server], [], [])[0][0]).recv(1 << 16):
                 if era == self._era:
                     (server if source is client else client).sendall(data)
@@ -128,11 +124,3 @@ class Relay(socketserver.ThreadingTCPServer):
                     self._marker = None
                     server.recv(1 << 16)
                     break
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()

@@ -399,6 +399,11 @@ MENDABLE = Use("get", {"id": "7"})
 INVALID = Use("get", {"id": "oops"})
 
 every_dialect = pytest.mark.parametrize("dialect", PATHS)
+every_history = pytest.mark.parametrize(
+    ("dialect", "chained"),
+    [*((dialect, False) for dialect in PATHS), ("responses", True)],
+    ids=[*PATHS, "previous_response_id"],
+)
 streamed_or_not = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 
 

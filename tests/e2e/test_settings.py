@@ -1,0 +1,103 @@
+"""Settings whose features are tested elsewhere with the default value. Here another value makes its difference."""
+
+import pytest
+
+from reach_sidecar.testing import Say
+from reach_sidecar.testing.process import eventually
+from tests.support import wire
+from tests.support.wire import INVALID, VALID
+from tests.support.writes import session
+
+
+@pytest.fixture(scope="module")
+def policy(model, upstream):
+    def shop(name, **settings):
+        return wire.route(name, "http", f"{upstream.url}/{name}", **settings)
+
+    def post(name, route="shop", **plugins):
+        return {name: {"route": route, "http": f"POST /{name}", "plugins": plugins}}
+
+    routes = [
+        wire.route("once", "llm", model.url, plugins={"validate": {"reasks": 1}}),
+        wire.route("never", "llm", model.url, plugins={"validate": {"reasks": 0}}),
+        wire.route("watchful", "llm", model.url, plugins={"budget": {"repeats": 2}}),
+        shop("shop"),
+        shop("moody", outcome={"retryable": "body.busy"}, plugins={"retry": {"backoff": "1ms"}}),
+        shop("gentle", refusal_status=200),
+        shop("baggage", identity={"roles": {"baggage": "roles"}}),
+        shop("body", identity={"roles": {"body": "user.roles"}}),
+    ]
+    snapshot = {"tool": "order", "args": {"id": "order.number"}, "fields": ["status"]}
+    tools = {
+        "order": {"route": "shop", "http": "GET /orders/{id}"},
+        "stock": {"route": "moody", "http": "GET /stock"},
+        **post("cancel", audit={"before_after": snapshot}),
+        **post("brief", idempotency={"ttl": "2s"}),
+        **post("few", confirm={"max_items": 2}),
+        **post("any", confirm={"max_items": None}),
+        **post("held", "gentle", confirm={"when": "true"}),
+    }
+    for source in ("baggage", "body"):
+        tools |= post(f"by_{source}", source, scopes={"roles": {"admin": ["*"]}})
+    return wire.policy(*routes, tools=tools)
+
+
+@pytest.mark.parametrize(("route", "asked"), [("never", 1), ("once", 2)])
+def test_reasks_bounds_how_often_the_model_is_asked_again(sidecar, model, route, asked):
+    model.play([INVALID] * 3)
+    wire.Agent("chat", f"{sidecar.url}/{route}", False).ask()
+    assert len(model.seen) == asked
+
+
+def test_repeats_says_when_a_loop_is_noticed(sidecar, model):
+    model.play([VALID, VALID, Say("Done.")])
+    agent = wire.Agent("chat", f"{sidecar.url}/watchful", False)
+    agent.ask()
+    agent.answer()
+    agent.answer()
+    assert ["the same call 2 times" in seen.last.text for seen in model.seen] == [False, False, True]
+
+
+def test_a_routes_retryable_rule_finds_trouble_inside_a_200(sidecar, upstream):
+    upstream.play(wire.whole({"busy": True}), wire.whole({"busy": False}))
+    assert wire.send(f"{sidecar.url}/moody/stock").json() == {"busy": False}
+    assert len(upstream.requests) == 2
+
+
+def test_a_routes_refusal_status_holds_for_its_tools(sidecar):
+    assert wire.send(f"{sidecar.url}/gentle/held", {}, wire.JSON | session()).refusal == (200, "pending_confirm")
+
+
+@pytest.mark.parametrize("source", ["baggage", "body"])
+@pytest.mark.parametrize(("role", "status"), [("admin", 200), ("guest", 403)])
+def test_roles_are_found_where_the_route_says(sidecar, upstream, source, role, status):
+    upstream.play()
+    roles = {"baggage": "admin", "body": "admin"} | {source: role}
+    body, headers = {"user": {"roles": ["staff", roles["body"]]}}, {"baggage": f"roles=staff%2C{roles['baggage']}"}
+    assert wire.send(f"{sidecar.url}/{source}/by_{source}", body, wire.JSON | headers).status == status
+
+
+def test_a_snapshots_args_give_the_read_a_value_that_the_write_calls_something_else(sidecar, upstream):
+    upstream.play(*(wire.whole({"status": status}) for status in ("paid", "cancelling", "cancelled")))
+    wire.send(f"{sidecar.url}/shop/cancel", {"order": {"number": 7}})
+    [change] = sidecar.audit(event="change", tool_name="cancel")
+    assert [request.target for request in upstream.requests] == ["/shop/orders/7", "/shop/cancel", "/shop/orders/7"]
+    assert change["before_after"]["after"] == {"status": "cancelled"}
+
+
+def test_a_write_is_new_again_once_its_records_ttl_is_up(sidecar, upstream):
+    upstream.play()
+    headers = wire.JSON | session()
+
+    def code():
+        return wire.send(f"{sidecar.url}/shop/brief", {}, headers).refusal[1]
+
+    assert [code(), code()] == [None, "replayed"]
+    assert eventually(lambda: code() is None)
+    assert len(upstream.requests) == 2
+
+
+@pytest.mark.parametrize(("tool", "count", "status"), [("few", 2, 200), ("few", 3, 428), ("any", 11, 200)])
+def test_max_items_says_how_long_a_list_is_held(sidecar, upstream, tool, count, status):
+    upstream.play()
+    assert wire.send(f"{sidecar.url}/shop/{tool}", {"ids": [*range(count)]}, wire.JSON | session()).status == status
