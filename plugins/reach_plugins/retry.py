@@ -100,9 +100,8 @@ def _worth_retrying(call: Call, result: Result) -> bool:
 def _key(call: Call) -> str:
     assert call.request
     body = call.request.body if call.name is None and isinstance(call.request.body, bytes) else b""
-    return jsontext.digest(
-        call.route.name, call.name, call.request.target, call.arguments, hash(body), call.caller.actor
-    )
+    who = call.caller.session, call.caller.actor
+    return jsontext.digest(call.route.name, call.name, call.request.target, call.arguments, hash(body), *who)
 
 
 def _pause(result: Result, number: int, settings: Retry.Settings, now: float) -> float:

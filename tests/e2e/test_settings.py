@@ -101,3 +101,11 @@ def test_a_write_is_new_again_once_its_records_ttl_is_up(sidecar, upstream):
 def test_max_items_says_how_long_a_list_is_held(sidecar, upstream, tool, count, status):
     upstream.play()
     assert wire.send(f"{sidecar.url}/shop/{tool}", {"ids": [*range(count)]}, wire.JSON | session()).status == status
+
+
+def test_retries_that_one_session_spent_are_not_denied_to_another(reach, running):
+    down = wire.whole(status="503 Service Unavailable")
+    api = running(wire.Upstream(down, down, down, down, wire.whole({})))
+    route = wire.route("api", "http", api.url, plugins={"retry": {"backoff": "1ms"}})
+    sidecar = reach(wire.policy(route, tools={"look": {"route": "api", "http": "GET /look"}}))
+    assert [wire.send(f"{sidecar.url}/api/look", headers={"Reach-Session": who}).status for who in "ab"] == [503, 200]

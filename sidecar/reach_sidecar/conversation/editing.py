@@ -1,7 +1,9 @@
 """Law 5, kept in one place: an edit is made once, to what the model has not seen, and replayed ever after."""
 
 import hashlib
+from asyncio import to_thread
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -10,14 +12,13 @@ from reach_sidecar import jsontext
 from reach_sidecar.conversation.history import History, checksum
 from reach_sidecar.conversation.memory import Memory
 from reach_sidecar.conversation.sessions import DAY, EDITED_TTL, Splice, State
-from reach_sidecar.heavy import LARGE, aside
+from reach_sidecar.heavy import LARGE
 from reach_sidecar.protocols.dialect import ModelRequest
 from reach_sidecar.protocols.draft import Draft, Item, opened
 from reach_sidecar.protocols.history_items import adopt_arguments, order_results
-from reach_sidecar.protocols.tool_list import edit_tools
+from reach_sidecar.protocols.tool_list import ToolEdits, edit_tools
 from reach_sidecar.protocols.values import Json
 from reach_sidecar.turns import (
-    DropTools,
     Edit,
     Message,
     Notice,
@@ -28,7 +29,12 @@ from reach_sidecar.turns import (
     ToolEdit,
 )
 
-_tool_edits = msgspec.json.Decoder(list[ToolEdit]).decode
+_decode = msgspec.json.Decoder(list[ToolEdit]).decode
+
+
+@lru_cache(32)
+def _tool_edits(blob: bytes) -> ToolEdits:
+    return ToolEdits(_decode(blob))
 
 
 class Editor:
@@ -50,14 +56,14 @@ class Editor:
         self.offered: dict[str, OfferTool] = {}
         self.dropped: frozenset[str] = frozenset()
         # True if a crash must not lose this turn. Earlier edits are found again only through the latest reply.
-        self.has_news = state.is_edited
+        self.has_news = bool(state.splices or state.owed or state.upstream_id is not None)
 
-    def _store(self, value: Any) -> str:
+    def _store(self, value: Any, *, news: bool = True) -> str:
         data = jsontext.dumps(value)
         key = "blob:" + hashlib.sha256(data).hexdigest()[:32]
-        self._memory.keep(key, data, EDITED_TTL + DAY)
+        self._memory.keep_constant(key, data, EDITED_TTL + DAY, self._now)
         self._state.stored_at = self._state.stored_at or self._now
-        self.has_news = True
+        self.has_news |= news
         return key
 
     async def apply(self, edits: Sequence[Edit], notes: Sequence[tuple[int, str]]) -> Draft | None:
@@ -65,21 +71,22 @@ class Editor:
         request, state = self._request, self._state
         if not (edits or notes or state.is_edited or request.invented_items):
             return None
-        if len(request.body) >= LARGE:
-            await aside(len(request.body), lambda: self._history.places)
-        self._record(edits, notes)
+        if large := len(request.body) >= LARGE:
+            await to_thread(lambda: self._history.places)
+        if edits or notes:
+            self._record(edits, notes)
         blobs = await self._blobs()
-        return await aside(len(request.body), lambda: self._draft(edits, blobs))
+        return await to_thread(self._draft, edits, blobs) if large else self._draft(edits, blobs)
 
     def _draft(self, edits: Sequence[Edit], blobs: dict[str, bytes]) -> Draft | None:
         request, state = self._request, self._state
         draft, untouched = request.draft(), True
         if found := blobs.get(state.tool_edits):
             tool_edits = _tool_edits(found)
-            self.offered = {edit.tool.name: edit for edit in tool_edits if isinstance(edit, OfferTool)}
-            self.dropped = frozenset(n for edit in tool_edits if isinstance(edit, DropTools) for n in edit.names)
+            self.offered, self.dropped, untouched = tool_edits.offered, tool_edits.dropped, False
             edit_tools(request, draft, tool_edits)
-            untouched = False
+            # Descriptions alone come out the same if they are worked out anew.
+            self.has_news |= not tool_edits.only_describe
         for edit in edits:
             if isinstance(edit, Pin) and draft.value("temperature") != edit.temperature:
                 draft.fields["temperature"], untouched = edit.temperature, False
@@ -94,7 +101,7 @@ class Editor:
     def _record(self, edits: Sequence[Edit], notes: Sequence[tuple[int, str]]) -> None:
         state, messages = self._state, self._history.messages
         if not self.tools_fixed and (tool_edits := [edit for edit in edits if isinstance(edit, ToolEdit)]):
-            state.tool_edits = self._store(tool_edits)
+            state.tool_edits = self._store(tool_edits, news=False)
         last = next((at for at in reversed(range(len(messages))) if messages[at].role != "system"), None)
         changes = [(edit.index, False, edit.text) for edit in edits if isinstance(edit, SetText)]
         changes += [(at, True, text) for at, text in notes]

@@ -15,6 +15,7 @@ ENTRY_BYTES = 600
 GATHER_SECONDS = 0.05
 RETRY_SECONDS = 1.0
 WAIT_SECONDS = 0.25
+AGAIN_SECONDS = 1.0
 MAX_UNWRITTEN = 10_000
 _ABSENT: Any = object()
 
@@ -27,6 +28,7 @@ class Memory:
         store.expendable |= {"turn:", "chain:", "blob:", "note:"}
         self._known: Lru[str, Any] = Lru(CAPACITY)
         self._unwritten: dict[str, tuple[Any, float]] = {}
+        self._kept_at: Lru[str, float] = Lru(256)
         self._timer: asyncio.TimerHandle | None = None
 
     def local(self, key: str) -> Any:
@@ -51,6 +53,12 @@ class Memory:
         if len(self._unwritten) < MAX_UNWRITTEN:
             self._unwritten[key] = (value, ttl)
         self._soon(0 if self.store.shared else GATHER_SECONDS)
+
+    def keep_constant(self, key: str, value: Any, ttl: float, now: float) -> None:
+        """For a key that always has the same value, and that every new conversation may bring again."""
+        if now - (self._kept_at.get(key) or 0) > AGAIN_SECONDS or self.local(key) is None:
+            self._kept_at.put(key, now)
+            self.keep(key, value, ttl)
 
     def _soon(self, seconds: float) -> None:
         self._timer = self._timer or asyncio.get_running_loop().call_later(seconds, self.flush)

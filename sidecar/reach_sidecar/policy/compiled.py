@@ -154,11 +154,14 @@ class Policy:
         self.names = Names(self.tools.items())
         self.has_mcp = any(route.route.kind == "mcp" for route in self.routes.values())
         self.by_origin: dict[Origin, list[RouteEntry]] = {}
+        self._by_prefix: dict[tuple[Origin, Segments], RouteEntry] = {}
         # The routes that the file names.
         self.upstreams = {name: route for name, route in self.routes.items() if route.route.kind != "local"}
         self.doors = {name: entry for name, entry in self.tools.items() if entry.tool.has_door}
         for route in sorted(self.upstreams.values(), key=lambda route: -len(route.spec.upstream.segments)):
             self.by_origin.setdefault(route.spec.upstream.origin, []).append(route)
+            self._by_prefix.setdefault((route.spec.upstream.origin, route.spec.upstream.segments), route)
+        self._lengths = sorted({len(prefix) for _, prefix in self._by_prefix}, reverse=True)
 
     @cached_property
     def secrets(self) -> Held:
@@ -185,9 +188,9 @@ class Policy:
         found: RouteEntry | None = None
         inside = []
         for segments in readings:
-            for route in self.by_origin.get(origin, ()):
-                prefix = route.spec.upstream.segments
-                if prefix and prefix != tuple([part.lower() for part in segments[: len(prefix)]]):
+            for length in self._lengths:
+                prefix = tuple(map(str.lower, segments[:length])) if length else ()
+                if not (route := self._by_prefix.get((origin, prefix))):
                     continue
                 route = named if named and named.spec.upstream.segments == prefix else route
                 if found not in (None, route):

@@ -172,6 +172,8 @@ class Toolset(Mapping[str, ToolSpec]):
         # An entry with no name stands for tools that only the provider knows.
         self.partial = self._specs.pop("", None) is not None
         self.digest = jsontext.digest(list(self._specs))
+        # The edits that were last made to it, and the list that they gave.
+        self.last_edited: tuple[object, Raw] | None = None
 
     def __getitem__(self, name: str) -> ToolSpec:
         return self._specs[name]

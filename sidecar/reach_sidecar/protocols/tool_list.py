@@ -4,6 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Raw
+
+from reach_sidecar import jsontext
 from reach_sidecar.protocols.dialect import ModelRequest
 from reach_sidecar.protocols.draft import Draft, Item, opened
 from reach_sidecar.protocols.values import Json, mapping, objects, string
@@ -57,7 +60,29 @@ def constraints(request: ModelRequest) -> Constraints:
     )
 
 
-def edit_tools(request: ModelRequest, draft: Draft, edits: Sequence[ToolEdit]) -> None:
+class ToolEdits:
+    """A conversation's edits to its tools, which many conversations and all their turns have in common."""
+
+    def __init__(self, edits: Sequence[ToolEdit]) -> None:
+        self.edits = edits
+        self.offered = {edit.tool.name: edit for edit in edits if isinstance(edit, OfferTool)}
+        self.dropped = frozenset(name for edit in edits if isinstance(edit, DropTools) for name in edit.names)
+        self.only_describe = not (self.offered or self.dropped)
+
+
+def edit_tools(request: ModelRequest, draft: Draft, edits: ToolEdits) -> None:
+    # Unless the request chooses among its tools, their list is all that changes, and always in the same way.
+    chooses = isinstance(_choice(draft), dict) or "functions" in draft.fields
+    if not chooses and (last := request.tools.last_edited) and last[0] is edits:
+        draft.fields["tools"] = last[1]
+        return
+    _edit(request, draft, edits.edits)
+    if not chooses and "tools" in draft.fields:
+        draft.fields["tools"] = listed = Raw(jsontext.dumps(draft.fields["tools"]))
+        request.tools.last_edited = edits, listed
+
+
+def _edit(request: ModelRequest, draft: Draft, edits: Sequence[ToolEdit]) -> None:
     drops = [edit for edit in edits if isinstance(edit, DropTools)]
     forced = forced_tools(draft) if drops else ()
     dropped = {name for edit in drops for name in edit.names if not (edit.unless_forced and name in forced)}

@@ -13,6 +13,7 @@ from reach_sidecar.store.base import FORMAT, TIMEOUT_SECONDS, Job, Store, StoreE
 from reach_sidecar.worker import Worker
 
 _SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST;"
+_SETTINGS += "PRAGMA wal_autocheckpoint = 4000;"
 _SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS rows (key TEXT PRIMARY KEY, value BLOB NOT NULL, expires REAL NOT NULL);
     CREATE INDEX IF NOT EXISTS by_expiry ON rows (expires);
@@ -75,17 +76,27 @@ class SqliteStore(Store):
         if (durable := any(job.durable for job in jobs)) != self._durable:
             query("PRAGMA synchronous = " + ("FULL" if durable else "NORMAL"))
             self._durable = durable
-        query("BEGIN IMMEDIATE")
         try:
             # Those that the jobs foresee come in one statement.
-            keys = list({key for job in jobs for key in job.keys})
-            sql = f"SELECT key, value FROM rows WHERE key IN ({','.join('?' * len(keys))}) AND expires > ?"
-            known = dict.fromkeys(keys) | dict(query(sql, *keys, now) if keys else ())
-            self._write(run_jobs(jobs, lambda key: known[key] if key in known else self._writer.value(key, now)), now)
-            query("COMMIT")
+            known: dict[str, bytes | None] = dict.fromkeys(key for job in jobs for key in job.keys)
+            if known:
+                sql = f"SELECT key, value FROM rows WHERE key IN ({','.join('?' * len(known))}) AND expires > ?"
+                known |= self._begun().query(sql, *known, now)
+            writes = run_jobs(jobs, lambda key: known[key] if key in known else self._begun().value(key, now))
+            if not 0 < len(writes) <= ROWS_A_STATEMENT:
+                self._begun()
+            self._write(writes, now)
+            if self._writer.db.in_transaction:
+                query("COMMIT")
         finally:
             if self._writer.db.in_transaction:
                 query("ROLLBACK")
+
+    def _begun(self) -> _Connection:
+        """Changes that read nothing and fit in one statement need no more than that statement."""
+        if not self._writer.db.in_transaction:
+            self._writer.query("BEGIN IMMEDIATE")
+        return self._writer
 
     def _write(self, writes: Writes, now: float) -> None:
         # Each statement hands the interpreter's lock to the event loop and waits to get it back, so rows go

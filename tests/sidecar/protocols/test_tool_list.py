@@ -3,7 +3,7 @@ import json
 import pytest
 
 from reach_sidecar.protocols import models
-from reach_sidecar.protocols.tool_list import edit_tools
+from reach_sidecar.protocols.tool_list import ToolEdits, edit_tools
 from reach_sidecar.protocols.urls import readings
 from reach_sidecar.turns import DescribeTool, DropTools, OfferTool, ToolSpec
 from tests.support import wire
@@ -17,7 +17,7 @@ def read(dialect, body):
 
 def edited(dialect, *edits, **fields):
     request = read(dialect, wire.encode(wire.question(dialect) | fields))
-    edit_tools(request, draft := request.draft(), edits)
+    edit_tools(request, draft := request.draft(), ToolEdits(edits))
     return draft.encode()
 
 
