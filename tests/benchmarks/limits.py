@@ -55,7 +55,7 @@ tools:
     route: shop
     http: POST /sum
     effect: write
-    plugins: {confirm: {when: "args.items.map(i, i.n).exists(n, n > 100)"}}
+    plugins: {confirm: {max_items: null, when: "args.items.map(i, i.n).exists(n, n > 100)"}}
 """
 PACKERS = {
     "gzip": gzip.compress,

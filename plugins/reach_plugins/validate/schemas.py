@@ -1,7 +1,7 @@
 """JSON Schemas, compiled once and never fetched."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from difflib import get_close_matches
 from functools import cached_property, partial
 from itertools import islice
@@ -84,8 +84,14 @@ def _key_gate(schema: Any) -> Any:
     _each_part(schema, look)
     if not patterns:
         return None
-    settled = {"allOf": [{"pattern": f"(?:{pattern})|$"} for pattern in sorted(patterns)]}
-    return _compile({"propertyNames": settled, "additionalProperties": {"$ref": "#"}, "items": {"$ref": "#"}})
+    return _compile({"allOf": [{"pattern": f"(?:{pattern})|$"} for pattern in sorted(patterns)]})
+
+
+def _keys(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from map(jsontext.tame_leaf, value)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _keys(item)
 
 
 class Schema:
@@ -117,7 +123,7 @@ class Schema:
     def accepts(self, value: Any) -> bool:
         if self._validator is None:
             return not self.too_large
-        if self._gate and not self._gate.is_valid(jsontext.tame(value)):
+        if self._is_unsettled(value):
             return False
         try:
             return bool(self._validator.is_valid(value))
@@ -127,8 +133,8 @@ class Schema:
     def errors(self, value: Any) -> list[jsonschema_rs.ValidationError]:
         if self._validator is None or self.accepts(value):
             return []
-        if self._gate and (unsettled := _first_error(self._gate, jsontext.tame(value))):
-            return unsettled
+        if self._is_unsettled(value):
+            return _first_error(_compile({"not": {}}), jsontext.tame(value))
         # Reasons multiply with every level of a recursive union, until they fill the memory.
         explainer = self._terse if self._may_recur and jsontext.too_deep(value, EXPLAINED_DEPTH) else self._validator
         explain = partial(_errors, explainer) if is_modest(self._meant, value) else partial(_first_error, self._terse)
@@ -136,6 +142,9 @@ class Schema:
             return explain(value)
         except ValueError:
             return explain(jsontext.tame(value))
+
+    def _is_unsettled(self, value: Any) -> bool:
+        return self._gate is not None and not all(map(self._gate.is_valid, _keys(value)))
 
     @cached_property
     def _terse(self) -> Any:
