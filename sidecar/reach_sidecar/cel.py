@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 from reach_sidecar import jsontext
 from reach_sidecar.settings import Parsed
 
-# The library builds the list of a `map` or a `filter` by copying it for each item: 2 s for 10,000.
-MAX_MAPPED = 5000
+# The library builds the list of a `map` or a `filter` by copying it for each item: 400 MiB for 5,000.
+MAX_MAPPED = 2000
 STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _TOO_MANY = "goes over too many items"
 

@@ -277,7 +277,7 @@ CASES = [
     ("$ref recurring, anyOf", "replaced", lambda: turn(recurring("anyOf"), nested(100))),
     ("$ref recurring, oneOf", "replaced", lambda: turn(recurring("oneOf"), nested(100))),
     ("CEL map, past", "pending_confirm", lambda: put(listing(b'{"n":1}', 10_001), path="/shop/sum")),
-    ("CEL map, within", "passed", lambda: put(listing(b'{"n":1}', 5000), path="/shop/sum")),
+    ("CEL map, within", "passed", lambda: put(listing(b'{"n":1}', 2000), path="/shop/sum")),
     ("policy, past", "rejected", lambda: Edit("#" * limits.POLICY_BYTES)),
     ("policy, within", "accepted", lambda: Edit("#" * (limits.POLICY_BYTES - 2000))),
     ("policy aliases, past", "rejected", lambda: aliases(12)),
