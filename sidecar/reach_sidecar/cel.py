@@ -11,6 +11,7 @@ from reach_sidecar.settings import Parsed
 # The library builds the list of a `map` or a `filter` by copying it for each item: 400 MiB for 5,000.
 MAX_MAPPED = 2000
 STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+FIELD = r"""\.([A-Za-z_]\w*)\b(?!\s*\()|\[["']([^"'\\]+)["']\]"""
 _TOO_MANY = "goes over too many items"
 
 
@@ -35,6 +36,13 @@ def _for_cel(leaf: Any) -> Any:
     return jsontext.tame_leaf(leaf.replace("\0", "\ufffd") if isinstance(leaf, str) else leaf)
 
 
+def _given(value: Any, read: set[str | None]) -> Any:
+    """Only the fields that are read: the rest may be large, or hold a number that CEL cannot take."""
+    if isinstance(value, dict) and None not in read:
+        value = {field: value[field] for field in read if field in value}
+    return jsontext.map_leaves(value, _for_cel)
+
+
 @cache
 def _environment(variables: tuple[str, ...]) -> Any:
     from cel_expr_python import cel
@@ -56,7 +64,12 @@ class Expression(Parsed):
 
     def __init__(self, text: str, program: Any) -> None:
         self.text, self._program = text, program
-        self._used = [name for name in self.variables if re.search(rf"\b{name}\b", text)]
+        # For each variable that it uses, the fields that it may read. None among them stands for the whole.
+        self._used = {
+            name: fields
+            for name in self.variables
+            if (fields := {use[1] or use[2] for use in re.finditer(rf"\b{name}\b(?:{FIELD})?", text)})
+        }
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -72,7 +85,7 @@ class Expression(Parsed):
 
     def value(self, values: Mapping[str, Any]) -> Any:
         try:
-            found = self._program.eval(data={name: jsontext.map_leaves(values[name], _for_cel) for name in self._used})
+            found = self._program.eval(data={name: _given(values[name], read) for name, read in self._used.items()})
         except (RuntimeError, ValueError, OverflowError, RecursionError) as error:
             cause = _TOO_MANY if "Iteration budget" in str(error) else "cannot take these values"
             raise ExpressionError(f"`{self.text}` {cause}") from None

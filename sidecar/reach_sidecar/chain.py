@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from inspect import isawaitable
+from types import CoroutineType
 from typing import Any, NamedTuple
 
 import msgspec
@@ -122,7 +122,8 @@ class Chain:
         for step in self.request_editors:
             try:
                 found = step.run(turn)
-                found = list((await found if isawaitable(found) else found) or ())
+                if not (found := list((await found if type(found) is CoroutineType else found) or ())):
+                    continue
                 if not all(isinstance(edit, Edit) for edit in found):
                     raise TypeError("edit_request must return edits")
             except Exception as error:
@@ -150,7 +151,7 @@ class Chain:
         for step in self.judges:
             try:
                 verdict = step.run(call)
-                if verdict is not None and isawaitable(verdict):
+                if type(verdict) is CoroutineType:
                     verdict = await verdict
                 if verdict is None:
                     continue
@@ -192,7 +193,7 @@ class Chain:
         try:
             for step in self._servers:
                 result = step.run(call)
-                if isinstance(result := await result if isawaitable(result) else result, Result):
+                if isinstance(result := await result if type(result) is CoroutineType else result, Result):
                     result.plugin = step.plugin
                     break
             else:
@@ -208,7 +209,9 @@ class Chain:
         for step in (step for step in self.result_editors if step.plugin not in but):
             try:
                 edit = step.run(result, call)
-                if (edit := await edit if isawaitable(edit) else edit) is not None and not isinstance(edit, Rewrite):
+                if (edit := await edit if type(edit) is CoroutineType else edit) is not None and not isinstance(
+                    edit, Rewrite
+                ):
                     raise TypeError("edit_result must return Rewrite or None")
             except Exception as error:
                 if refusal := _crashed(step, call, error):

@@ -10,29 +10,20 @@ from typing import Any
 import msgspec
 
 from reach_sidecar import limits
-from reach_sidecar.limits import TooLarge, Unreadable
+from reach_sidecar.limits import JSON_VALUES, TooMany, Unreadable
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# Three bytes of JSON can take seventy of memory, so a limit on bytes is not enough.
-MAX_VALUES = 1_000_000
-_CROWD = rf"""(?s)(?:(?:[^"\[{{,]++|"(?:[^"\\]++|\\.)*+")*+[\[{{,]){{{MAX_VALUES}}}+"""
-
-
-class TooMany(TooLarge):
-    """Past a limit on a count, where `TooLarge` is past one on bytes."""
-
-    def __init__(self, most: int, things: str) -> None:
-        Unreadable.__init__(self, f"it holds more than {most:,} {things}")
+_CROWD = rf"""(?s)(?:(?:[^"\[{{,]++|"(?:[^"\\]++|\\.)*+")*+[\[{{,]){{{JSON_VALUES}}}+"""
 
 
 def _refuse_crowds(data: bytes | str) -> None:
     """Each bracket or comma outside a string counts as a value. Most texts have too few even with those inside."""
     if isinstance(data, str):
-        crowded = sum(map(data.count, "[{,")) >= MAX_VALUES and re.match(_CROWD, data) is not None
+        crowded = sum(map(data.count, "[{,")) >= JSON_VALUES and re.match(_CROWD, data) is not None
     else:
-        crowded = sum(map(data.count, b"[{,")) >= MAX_VALUES and re.match(_CROWD.encode(), data) is not None
+        crowded = sum(map(data.count, b"[{,")) >= JSON_VALUES and re.match(_CROWD.encode(), data) is not None
     if crowded:
-        raise TooMany(MAX_VALUES, "values")
+        raise TooMany(JSON_VALUES, "values")
 
 
 def _number(text: str) -> float | Decimal:
@@ -60,7 +51,7 @@ _encode_sorted = msgspec.json.Encoder(decimal_format="number", order="sorted").e
 def _decode(decoder: Callable[[str], Any], data: bytes | str) -> Any:
     try:
         text = data if isinstance(data, str) else data.decode(json.detect_encoding(data), "surrogatepass")
-        if len(text) > MAX_VALUES:
+        if len(text) > JSON_VALUES:
             _refuse_crowds(text)
         return decoder(text)
     except json.JSONDecodeError as error:
@@ -75,7 +66,7 @@ def _decode(decoder: Callable[[str], Any], data: bytes | str) -> Any:
 
 def loads(data: bytes | str | msgspec.Raw) -> Any:
     """Read whatever an SDK would read. Python agents do send lone surrogates and NaN, which msgspec refuses."""
-    if len(data) > MAX_VALUES:
+    if len(data) > JSON_VALUES:
         _refuse_crowds(data if isinstance(data, str) else bytes(data))
     try:
         return _quick(data)

@@ -6,12 +6,11 @@ from datetime import datetime, timedelta
 from typing import Any, ClassVar, Self
 
 from reach_sidecar import jsontext
-from reach_sidecar.cel import STRING, Expression, ExpressionError
+from reach_sidecar.cel import FIELD, STRING, Expression, ExpressionError
 from reach_sidecar.declared import Tool
 from reach_sidecar.fields import MISSING, FieldPath
 from reach_sidecar.settings import Parsed
 
-_FIELD = r"""\.([A-Za-z_]\w*)\b(?!\s*\()|\[["']([^"'\\]+)["']\]"""
 _ARITHMETIC = rf"{STRING}|\bargs\.(\w+)\s*[-+*/]|[-+*/]\s*args\.(\w+)"
 
 
@@ -88,7 +87,7 @@ class Template(Parsed):
 
 def _reads(text: str, variable: str) -> list[str | None]:
     """For each use of a variable, the field that is read, or None if it is used in any other way."""
-    uses = re.finditer(rf"{STRING}|(?<![\w.])({variable})\b(?:{_FIELD})?", text)
+    uses = re.finditer(rf"{STRING}|(?<![\w.])({variable})\b(?:{FIELD})?", text)
     return [use[2] or use[3] for use in uses if use[1]]
 
 
@@ -97,25 +96,18 @@ class _Leaf(Expression):
 
     def __init__(self, text: str, program: Any) -> None:
         super().__init__(text, program)
-        self._fields = {name: fields for name in self._used if None not in (fields := _reads(text, name))}
         sought = re.findall(r"""has\(\s*args\.(\w+)\s*\)|["']([^"']+)["']\s+in\s+args\b""", text)
         self.needs = set(filter(None, _reads(text, "args"))).difference(*sought)
-        plain = re.fullmatch(rf"(\w+)(?:{_FIELD})*", text)
-        steps = (step[1] or step[2] for step in re.finditer(_FIELD, text))
+        plain = re.fullmatch(rf"(\w+)(?:{FIELD})*", text)
+        steps = (step[1] or step[2] for step in re.finditer(FIELD, text))
         self._path = FieldPath(text, (plain[1], *steps)) if plain else None
 
     def value(self, values: Mapping[str, Any]) -> Any:
         # A value that is only passed along stays exact, which a long decimal or a huge integer would not in CEL.
         if self._path and (found := self._path.get(values)) is not MISSING:
             return found
-        # CEL is given only the fields that it reads: the rest may be large, or hold a number that it cannot take.
-        narrowed = {
-            name: {field: whole[field] for field in fields if field in whole}
-            for name, fields in self._fields.items()
-            if isinstance(whole := values[name], dict)
-        }
         try:
-            return _as_json(super().value({**values, **narrowed}))
+            return _as_json(super().value(values))
         except ExpressionError:
             given = values.get("args") or {}
             if any(given.get(name) is None for name in self.needs):

@@ -145,13 +145,20 @@ class Turn(msgspec.Struct, eq=False):
         """Whether a call from the sidecar, in the model's place, would suit the request and could be followed up."""
         return self.constraints().can_invent
 
+    @property
+    def unseen(self) -> int:
+        """A rough size for `aside`, of work that goes through each new message."""
+        return (len(self.messages) - self.fresh) * 1000
+
     def tool_of(self, index: int) -> str | None:
         """The tool whose result this message is. Ids repeat, so it pairs with the nearest earlier call."""
         if self._tools_of is None:
             names, self._tools_of = dict(self.earlier_calls), {}
             for at, message in enumerate(self.messages):
-                names |= {call.id: call.name for call in message.calls}
-                self._tools_of[at] = None if message.call_id is None else names.get(message.call_id)
+                for call in message.calls:
+                    names[call.id] = call.name
+                if message.call_id is not None:
+                    self._tools_of[at] = names.get(message.call_id)
         return self._tools_of.get(index)
 
     def called(self, name: str) -> str:

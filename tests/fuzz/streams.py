@@ -106,6 +106,7 @@ def check(data):
         for event in events:
             early += stream.take(event)
         reply = stream.reply()
+        reply.changed |= reply.ambiguous
     except Unreadable:
         reply = None
     assert not assembled(sdk, early), f"a call went out before it was judged: {early}"

@@ -8,7 +8,7 @@ import pytest
 
 from reach_plugins.sql.statement import parse
 from reach_plugins.validate.schemas import Schema
-from reach_sidecar import jsontext
+from reach_sidecar import jsontext, limits
 from reach_sidecar.cel import MAX_MAPPED, ExpressionError
 from reach_sidecar.limits import BODY_BYTES, TooLarge, Unreadable
 from reach_sidecar.messages import Headers, Request
@@ -46,7 +46,9 @@ SDKS = {dialect: sdk for dialect, _, sdk in streams.DIALECTS}
 
 def relayed(stream, values):
     early = b"".join(stream.take(sse.event(value, value.get("type"))) for value in values)
-    return early + stream.release(stream.reply())
+    reply = stream.reply()
+    reply.changed |= reply.ambiguous
+    return early + stream.release(reply)
 
 
 @pytest.mark.parametrize(
@@ -95,10 +97,10 @@ def test_every_parameter_of_sqlites_own_is_a_fault(query):
 @pytest.mark.parametrize("read", [jsontext.loads, jsontext.load_arguments])
 @pytest.mark.parametrize("spell", [str, str.encode, lambda text: text.encode("utf-16")])
 def test_values_are_counted_and_commas_in_text_are_not(read, spell):
-    text = '\\",' * jsontext.MAX_VALUES
+    text = '\\",' * limits.JSON_VALUES
     assert read(spell(json.dumps([text]))) == [text]
     with pytest.raises(TooLarge, match="1,000,000 values"):
-        read(spell("[" + "1," * jsontext.MAX_VALUES + "1]"))
+        read(spell("[" + "1," * limits.JSON_VALUES + "1]"))
 
 
 @pytest.mark.parametrize(("member", "count"), [(b"", 50_001), (bytes(BODY_BYTES // 2), 3)], ids=["empty", "large"])

@@ -25,7 +25,6 @@ from reach_sidecar.api import (
     hookimpl,
 )
 
-MESSAGE_BYTES = 1000
 CONCLUDE = "This conversation has used its budget of {}. Make no more tool calls. Conclude now with what you have."
 LOOPING = (
     "You have made the same call {} times and got the same result. Do not make it again: change course, or conclude."
@@ -86,8 +85,7 @@ class Budget:
             return [Answer(refusal=_stop(reached))]
         self._tally.add(session, Used(turns=1), services)
         edits: list[Edit] = [] if settings.temperature is None else [Pin(settings.temperature)]
-        unseen = (len(turn.messages) - turn.fresh) * MESSAGE_BYTES
-        if settings.repeats and await api.aside(unseen, partial(loops.is_looping, turn, settings.repeats)):
+        if settings.repeats and await api.aside(turn.unseen, partial(loops.is_looping, turn, settings.repeats)):
             edits.append(Notice(api.NOTE + LOOPING.format(settings.repeats)))
         calls = [("tool calls", used.calls, limit) for limit in (caps.get("calls"), settings.calls)]
         reached = _reached(*calls, ("tokens", used.tokens, settings.tokens), ("in cost", used.cost, settings.cost))

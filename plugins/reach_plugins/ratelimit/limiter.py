@@ -45,8 +45,8 @@ class Quota:
             raise Full("its quota is used up", pause)
         pause = max(pause, self._seconds / self._limit)
         try:
-            async with asyncio.timeout(None if self._pacer.has_capacity() else deadline - clock.monotonic()):
-                await self._pacer.acquire()
+            acquired = self._pacer.acquire()
+            await (acquired if self._pacer.has_capacity() else asyncio.wait_for(acquired, deadline - clock.monotonic()))
             while True:
                 admitted, pause = await self._admit()
                 if not pause:

@@ -24,7 +24,8 @@ class Window(msgspec.Struct):
 
     def pause(self, now: float, limit: int, seconds: float) -> float:
         oldest = (now - seconds) * 1000
-        self.counts = {at: count for at, count in self.counts.items() if at >= oldest and count > 0}
+        if self.counts and min(self.counts) < oldest:
+            self.counts = {at: count for at, count in self.counts.items() if at >= oldest and count > 0}
         excess = sum(self.counts.values()) - limit
         if excess < 0:
             return 0

@@ -128,7 +128,7 @@ class Router:
         else:
             lines = [f"Asks the model: {why}."]
         if settings:
-            plan = hiding.plan(turn, settings, toolset, call[0] if call else None)
+            plan = hiding.plan(turn, settings, toolset, call[0] if call else None, scored=True)
             lines += [f"Offers {', '.join(members)} as {group}." for group, members in plan.groups.items()]
             hides = f"Hides {len(plan.unlisted)} of {len(turn.tools)} tools" if plan.unlisted else "Makes no shortlist"
             lines.append(f"{hides}: {plan.why}.")

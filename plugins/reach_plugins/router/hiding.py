@@ -9,6 +9,9 @@ from reach_plugins.router.settings import Routing
 from reach_plugins.router.toolsets import Toolset, size_of
 from reach_sidecar.api import DropTools, Edit, OfferTool, ToolSpec, Turn
 
+_WORTH_IT = 2 * sum(map(size_of, served.TOOLS))
+_TOO_LITTLE = "a shortlist would save too little to be worth an extra round"
+
 
 class Plan(NamedTuple):
     why: str
@@ -43,7 +46,8 @@ def behind(turn: Turn, stand_in: str) -> list[str] | None:
     return [name for at, name in enumerate(turn.tools) if bits >> at & 1]
 
 
-def plan(turn: Turn, settings: Routing, toolset: Toolset, routed: str | None) -> Plan:
+def plan(turn: Turn, settings: Routing, toolset: Toolset, routed: str | None, *, scored: bool = False) -> Plan:
+    """With `scored`, the tools are ranked even where that can change nothing."""
     if any(tool.name in turn.tools for tool in served.TOOLS):
         return Plan("the agent has tools with the names of the router's own", [], [], {}, [], 0)
     forced = turn.forced
@@ -65,13 +69,15 @@ def plan(turn: Turn, settings: Routing, toolset: Toolset, routed: str | None) ->
 
     choice = shortlist.Shortlist(None, "`keep` is off" if settings.keep is None else "there are few enough", [])
     if settings.keep is not None and len(movable) > settings.keep:
-        choice = shortlist.choose(toolset.index, turn.messages, movable, settings.keep)
+        choice = shortlist.Shortlist(None, _TOO_LITTLE, [])
+        if scored or sum(toolset.sizes[name] for name in movable) > _WORTH_IT:
+            choice = shortlist.choose(toolset.index, turn.messages, movable, settings.keep)
     unlisted, why = [], choice.why
     if choice.names is not None:
         needed = {routed, *choice.names, *(call.name for message in turn.messages for call in message.calls)}
         unlisted = [name for name in movable if name not in needed]
-        if sum(toolset.sizes[name] for name in unlisted) <= 2 * sum(map(size_of, served.TOOLS)):
-            unlisted, why = [], "a shortlist would save too little to be worth an extra round"
+        if sum(toolset.sizes[name] for name in unlisted) <= _WORTH_IT:
+            unlisted, why = [], _TOO_LITTLE
     offers += served.TOOLS if unlisted else [served.DESCRIBE] if groups else []
     found = Plan(why, choice.scores, unlisted, groups, offers, 0)
     return found._replace(saved=sum(toolset.sizes[name] for name in found.hidden) - sum(map(size_of, offers)))

@@ -42,6 +42,18 @@ def _offer(turn: Turn, settings: Shape | None) -> list[Edit]:
     return [OfferTool(reading.SPEC)]
 
 
+def _due(turn: Turn, settings: Shape | None, can_read: bool) -> tuple[dict[int, Shape], list[int]]:
+    """How each result that the model has not seen is to be trimmed, and the size of each new message."""
+    due = {
+        at: shape
+        for at in range(turn.fresh, len(turn.messages))
+        if turn.messages[at].role == "tool"
+        and (shape := turn.settings_for(name, Shape) if (name := turn.tool_of(at)) else settings)
+        and (can_read or shape.mode == "shadow")
+    }
+    return due, [size(message) for message in turn.messages[turn.fresh :]]
+
+
 class Trim:
     """Shortens the tool results that a model is shown, and serves it the rest when it asks."""
 
@@ -76,14 +88,7 @@ class Trim:
         account = Account.of(turn)
         # A model that is made to call some other tool, or none, cannot ask for the rest.
         can_read = account is not None and turn.can_serve
-        due = {
-            at: shape
-            for at in range(turn.fresh, len(turn.messages))
-            if turn.messages[at].role == "tool"
-            and (shape := turn.settings_for(name, Shape) if (name := turn.tool_of(at)) else settings)
-            and (can_read or shape.mode == "shadow")
-        }
-        sizes = [size(message) for message in turn.messages[turn.fresh :]]
+        due, sizes = await api.aside(turn.unseen, lambda: _due(turn, settings, can_read))
         results = {at: turn.messages[at] for at in due}
         texts = await _run(
             lambda: {at: trim(each.text, due[at], failed=each.failed) for at, each in results.items()},

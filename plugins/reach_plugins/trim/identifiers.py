@@ -15,6 +15,7 @@ _WORDS = ("id uuid guid", "key number sku code slug ref sha", "name path url uri
 _RANKS = {word: rank for rank, words in enumerate(_WORDS, 1) for word in words.split()}
 _LAST_WORD = re.compile(r"(?:[A-Z]?[a-z]+|[A-Z]+)\Z")
 _TOKEN = re.compile(r"\w[\w./:@#%=?&+~-]*", re.ASCII)
+_PLAIN_WORDS = re.compile(r"(?:\W*+[A-Za-z]++\.?[\s,;])++", re.ASCII)
 _DATE_OR_AMOUNT = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?:\d\d|\d+\.\d{1,3}\Z")
 _CODE = re.compile(r"(?=.{6})\D*\d\D*\d\D*\d")
 
@@ -61,18 +62,26 @@ def of_items(items: Iterable[Any]) -> list[list[str]]:
     return [list(_of_item(item, seen)) for item in items]
 
 
+def _past_words(text: str, at: int, end: int) -> int:
+    words = _PLAIN_WORDS.match(text, at, end)
+    return words.end() if words else at
+
+
 def in_text(text: str, start: int = 0) -> list[tuple[str, int]]:
     """Each identifier and where it first ends. Those with a label, as in `ID: 7`, come before codes and URLs."""
     found: dict[str, tuple[int, int]] = {}
     label, label_end = None, 0
-    for match in _TOKEN.finditer(text, start, start + SCANNED):
+    at, end = start, start + SCANNED
+    # Plain words are most of a text, and matter only straight after a label.
+    while match := _TOKEN.search(text, at if label else _past_words(text, at, end), end):
+        at = match.end()
         token = match[0].rstrip(".:?")
         rank = label if label and not text[label_end : match.start()].strip(" \"'") else None
         if not rank and not _DATE_OR_AMOUNT.match(token):
             rank = 4 if "://" in token else 3 if _CODE.match(token) else None
-        if rank and len(token) <= LONGEST and match.end() < start + SCANNED:
+        if rank and len(token) <= LONGEST and at < end:
             found.setdefault(token, (rank, match.end()))
         label, label_end = None, match.end()
         if match[0].endswith(":") and (own := _rank(token)) is not None and own < len(_WORDS):
             label = 1 if own <= 2 else 2
-    return [(token, end) for token, (_, end) in sorted(found.items(), key=lambda pair: pair[1])]
+    return [(token, place) for token, (_, place) in sorted(found.items(), key=lambda pair: pair[1])]

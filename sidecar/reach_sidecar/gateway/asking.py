@@ -273,6 +273,8 @@ class Asking:
         return True
 
     def _prepare(self, reply: Reply, invented: str | None = None) -> tuple[Message, str]:
+        if reply.ambiguous and self._visit.is_strict:
+            reply.changed = True  # A guard counts on the agent getting the very calls that were judged.
         text, seen_id = self._outlet.prepare(reply, invented)
         return Message("assistant", text, calls=reply.calls), seen_id
 

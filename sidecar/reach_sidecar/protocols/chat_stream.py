@@ -209,7 +209,7 @@ class ChatStream(Stream):
             for index, choice in sorted(self._choices.items())
         ]
         reply = ChatReply({"id": self.id, "choices": choices, "usage": self._usage})
-        reply.changed = any(choice.ambiguous for choice in self._choices.values())
+        reply.ambiguous = any(choice.ambiguous for choice in self._choices.values())
         return reply
 
     def play(self, reply: dialect.Reply) -> bytes:

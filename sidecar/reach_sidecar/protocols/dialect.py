@@ -32,6 +32,8 @@ class Reply(ABC):
         self.document = document
         self.calls: list[Proposal] = self._read_calls()
         self.changed = False
+        # True if its pieces came in a way that some SDKs would join into other calls than these.
+        self.ambiguous = False
 
     @abstractmethod
     def _read_calls(self) -> list[Proposal]: ...

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from reach_sidecar import limits
-from reach_sidecar.jsontext import TooMany
-from reach_sidecar.limits import TooLarge, Unreadable
+from reach_sidecar.limits import TooLarge, TooMany, Unreadable
 from reach_sidecar.messages import Headers
 
 PIECE = limits.MIB

@@ -36,7 +36,7 @@ class Framer:
             events.append(bytes(buffer[start : end.end()]))
             start = end.end()
             if len(events) > MAX_EVENTS:
-                raise jsontext.TooMany(MAX_EVENTS, "events at once")
+                raise limits.TooMany(MAX_EVENTS, "events at once")
         if b"\n" in chunk and (comments := _COMMENTS.fullmatch(buffer, start)):
             events.append(comments[0])
             start = len(buffer)
