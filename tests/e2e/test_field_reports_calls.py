@@ -105,14 +105,6 @@ class TestFragmentsAreJoinedIntoTheRightCalls:
     def test_valid_calls_pass_untouched(self, passes, shapes, shape, before):
         passes("chat", wire.chat_stream(*shapes("2")[shape]))
 
-    def test_where_a_guard_depends_on_it_the_sdk_gets_the_calls_that_were_judged(
-        self, reach, upstream, shapes, shape, before
-    ):
-        guarded = reach(wire.policy(wire.route("model", "llm", upstream.url), tools={"get": {"effect": "read"}}))
-        upstream.play(wire.chunked(wire.chat_stream(*shapes("2")[shape])))
-        body = wire.send(f"{guarded.url}/model{wire.PATHS['chat']}", wire.question("chat", True)).body
-        assert wire.calls_in("chat", True, body) == [("get", arguments) for arguments in [*before, {"id": 2}]]
-
     def test_an_invalid_call_is_shown_to_the_model_as_it_was_meant(self, caught, shapes, shape, before):
         turn, *results = caught("chat", wire.chat_stream(*shapes('"oops"')[shape]))
         functions = [call["function"] for call in turn["tool_calls"]]
@@ -343,3 +335,15 @@ def test_a_call_is_held_though_the_finish_reason_is_stop(reach, upstream):
     upstream.play(wire.chunked([role, call, wire.chunk({}, "stop"), done]))
     assert wire.Agent("chat", f"{guarded.url}/model", True).ask() == []
     assert len(json.loads(guarded.admin("/api/approvals"))) == 1
+
+
+@pytest.mark.parametrize("indexes", [(0, 0), (1, 2)])
+def test_where_a_guard_depends_on_it_an_sdk_gets_the_very_calls_that_were_judged(reach, upstream, indexes):
+    guarded = reach(wire.policy(wire.route("model", "llm", upstream.url), tools={"get": {"effect": "read"}}))
+    pieces = [
+        {"index": index, "id": f"c{n}", "type": "function", "function": {"name": "get", "arguments": f'{{"id":{n}}}'}}
+        for n, index in enumerate(indexes)
+    ]
+    upstream.play(wire.chunked(wire.chat_stream(*pieces)))
+    body = wire.send(f"{guarded.url}/model{wire.PATHS['chat']}", wire.question("chat", True)).body
+    assert wire.calls_in("chat", True, body) == [("get", {"id": 0}), ("get", {"id": 1})]
