@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 RUN := $(UV) run --locked --python $(PYTHON)
 
-.PHONY: demo test lint bench bench-writes
+.PHONY: demo test lint bench fuzz
 
 demo: $(UV)
 	@$(RUN) --quiet --no-dev reach demo
@@ -20,8 +20,12 @@ lint: $(UV)
 bench: $(UV)
 	$(RUN) python -m tests.benchmarks $(ARGS)
 
-bench-writes: $(UV)
-	$(RUN) python -m tests.benchmarks.writes $(ARGS)
+# One of the other benchmarks, as in `make bench-outcome` or `make bench-endurance ARGS=soak`.
+bench-%: $(UV)
+	$(RUN) python -m tests.benchmarks.$* $(ARGS)
+
+fuzz: $(UV)
+	$(RUN) --group fuzz python -m tests.fuzz $(ARGS)
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import entry_points
 from typing import Any, Self
 
@@ -47,10 +46,12 @@ class Plugin:
     def bind(self, hook: str, passed: tuple[str, ...], **fixed: Any) -> Callable[..., Any]:
         """A hook's function, ready to be called with `passed` by position, whichever arguments it asked for."""
         function, names = self.hooks[hook].function, self.hooks[hook].argnames
-        bound = partial(function, **{name: value for name, value in fixed.items() if name in names})
+        if names == passed:
+            return function
         if names[: len(passed)] == passed:
-            return bound
-        return lambda *values: bound(**{k: v for k, v in zip(passed, values, strict=True) if k in names})
+            rest = tuple(fixed[name] for name in names[len(passed) :])
+            return lambda *values: function(*values, *rest)
+        return lambda *values: function(*map((fixed | dict(zip(passed, values, strict=True))).__getitem__, names))
 
     def ask(self, hook: str, /, **arguments: Any) -> Any:
         impl = self.hooks.get(hook)

@@ -1,5 +1,6 @@
 """Joins a request to the model's call that it carries out."""
 
+import asyncio
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -18,6 +19,7 @@ from reach_sidecar.store import StoreError
 
 T = TypeVar("T")
 LINK_SECONDS = 600.0
+GATHER_SECONDS = 0.02
 NOTE_SECONDS = 86400.0
 MAX_SHAPES = 64
 # How many identical calls may wait at once.
@@ -104,10 +106,24 @@ class Links:
     def __init__(self, memory: Memory, clock: Clock) -> None:
         self._memory, self._store, self._clock = memory, memory.store, clock
         self._local = _LocalRows()
+        self._unfiled: list[tuple[Call, Iterable[str], bool]] = []
         # Where the store is ours alone, a write that no model asks for need not look there each time.
         self._never_proposed: Lru[str, bool] = Lru(4096)
 
     def remember(self, call: Call, unsent: Iterable[str], minted: bool) -> None:
+        if call.is_write:
+            return self._file(call, unsent, minted)
+        # Many in a row cost half as much each as one between two requests.
+        if not self._unfiled:
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._catch_up)
+        return self._unfiled.append((call, unsent, minted))
+
+    def _catch_up(self) -> None:
+        unfiled, self._unfiled = self._unfiled, []
+        for each in unfiled:
+            self._file(*each)
+
+    def _file(self, call: Call, unsent: Iterable[str], minted: bool) -> None:
         assert call.link
         assert call.name
         values, tool = _values(call), call.name
@@ -141,6 +157,8 @@ class Links:
         """Give a request its link and its caller. Returns what to call with how it ended."""
         assert call.name
         tool, given, now = call.name, call.caller, self._clock.now()
+        if self._unfiled:
+            self._catch_up()
         stored = call.is_write and not self._never_proposed.get(tool)
         if not (stored or self._local.has(_shapes_key(tool))):
             call.linking = f"none: {_NEVER}"
