@@ -16,7 +16,7 @@ from tests.support.needs import ROOT
 
 PAGES = {
     str(file.relative_to(ROOT)): file.read_text("utf-8")
-    for file in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+    for file in [*sorted(ROOT.glob("README*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 }
 FENCED = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```")
 EXAMPLES = {

@@ -60,9 +60,8 @@ class Cache:
         return None
 
     @hookimpl
-    def applies(self, route: api.Route, tool: Tool | None) -> bool:
-        """A request to a model is a POST, but writes nothing."""
-        return not tool.uses if tool else route.kind != "llm"
+    def applies(self, tool: Tool | None) -> bool:
+        return not (tool and tool.uses)
 
     @hookimpl
     async def wrap(self, call: Call, send: Send, settings: Settings | None, services: Services) -> Result:
@@ -168,7 +167,8 @@ def _may_write(call: Call) -> bool:
         return call.is_write
     if call.route.kind == "mcp":
         return call.name is not None
-    return call.request is not None and call.request.method not in api.SAFE_METHODS
+    # A turn is a POST, but writes nothing.
+    return not call.turn and call.request is not None and call.request.method not in api.SAFE_METHODS
 
 
 def _key(call: Call, version: str) -> str:

@@ -19,6 +19,10 @@ class ExpressionError(Exception):
     """An expression has no value for this input. The message holds none of the input."""
 
 
+class OutOfReach(ExpressionError):
+    """The input is too much for CEL. Unlike a missing field, that says nothing of what the value would be."""
+
+
 def _bounded(items: Any) -> Any:
     if len(items) > MAX_MAPPED:
         raise ValueError(_TOO_MANY)
@@ -68,7 +72,7 @@ class Expression(Parsed):
         self._used = {
             name: fields
             for name in self.variables
-            if (fields := {use[1] or use[2] for use in re.finditer(rf"\b{name}\b(?:{FIELD})?", text)})
+            if (fields := {use[1] or use[2] for use in re.finditer(rf"\b{name}\b(?={FIELD}|)", text)})
         }
 
     @classmethod
@@ -88,10 +92,10 @@ class Expression(Parsed):
             found = self._program.eval(data={name: _given(values[name], read) for name, read in self._used.items()})
         except (RuntimeError, ValueError, OverflowError, RecursionError) as error:
             cause = _TOO_MANY if "Iteration budget" in str(error) else "cannot take these values"
-            raise ExpressionError(f"`{self.text}` {cause}") from None
+            raise OutOfReach(f"`{self.text}` {cause}") from None
         if found.type().name() == "ERROR":
             if _TOO_MANY in str(found.plain_value()):
-                raise ExpressionError(f"`{self.text}` {_TOO_MANY}")
+                raise OutOfReach(f"`{self.text}` {_TOO_MANY}")
             missing = str(found.plain_value()).startswith("NOT_FOUND")
             cause = "a missing field" if missing else "a value of another type, which int() or double() may convert"
             raise ExpressionError(f"`{self.text}` met {cause}")

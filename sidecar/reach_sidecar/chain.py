@@ -196,6 +196,8 @@ class Chain:
                 if isinstance(result := await result if type(result) is CoroutineType else result, Result):
                     result.plugin = step.plugin
                     break
+                if result is not None:
+                    raise TypeError("serve must return a Result or None")
             else:
                 result = await call.transport(call) if call.transport else _not_served()
         except Exception:

@@ -9,6 +9,6 @@ T = TypeVar("T")
 LARGE = 256 * 1024
 
 
-async def aside(size: int, work: Callable[[], T]) -> T:
+async def aside(size: int, work: Callable[[], T], large: int = LARGE) -> T:
     """`work` must not touch the event loop, the store, or anything that other requests change."""
-    return work() if size < LARGE else await asyncio.to_thread(work)
+    return work() if size < large else await asyncio.to_thread(work)

@@ -1,8 +1,11 @@
 """Settings whose features are tested elsewhere with the default value. Here another value makes its difference."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
-from reach_sidecar.testing import Say
+from reach_sidecar.testing import Say, ScriptedModel
 from reach_sidecar.testing.process import eventually
 from tests.support import wire
 from tests.support.wire import INVALID, VALID
@@ -109,3 +112,40 @@ def test_retries_that_one_session_spent_are_not_denied_to_another(reach, running
     route = wire.route("api", "http", api.url, plugins={"retry": {"backoff": "1ms"}})
     sidecar = reach(wire.policy(route, tools={"look": {"route": "api", "http": "GET /look"}}))
     assert [wire.send(f"{sidecar.url}/api/look", headers={"Reach-Session": who}).status for who in "ab"] == [503, 200]
+
+
+@pytest.mark.parametrize(("rule", "count"), [("filter(o, o == 'x').size() > 0", 2001), ("exists(o, o == 'x')", 10_001)])
+def test_a_list_too_long_for_match_does_not_take_a_write_past_its_guards(reach, running, rule, count):
+    api = running(wire.Upstream(wire.whole({})))
+    tool = {"route": "api", "http": "POST /ops", "match": f"body.ops.{rule}", "risk": ["irreversible"]}
+    sidecar = reach(wire.policy(wire.route("api", "http", api.url), tools={"wipe": tool}))
+    assert wire.send(f"{sidecar.url}/api/ops", {"ops": ["a"] * count + ["x"]}, wire.JSON).status == 422
+    assert api.requests == []
+
+
+def test_a_write_on_a_models_route_clears_its_cache_and_a_turn_does_not(reach, running):
+    api = running(wire.Upstream(*[wire.whole({})] * 4))
+    tool = {"route": "model", "http": "GET /v1/files", "plugins": {"cache": True}}
+    url = reach(wire.policy(wire.route("model", "llm", api.url), tools={"files": tool})).url + "/model"
+    codes = []
+    for path in (None, wire.PATHS["chat"], "/v1/files"):
+        if path:
+            wire.send(url + path, wire.question("chat", False))
+        codes.append(wire.send(f"{url}/v1/files").headers["Reach-Code"])
+    assert codes == [None, "cached", None]
+
+
+def test_tool_edits_that_the_store_has_dropped_are_worked_out_anew(reach, running):
+    model = running(ScriptedModel(lambda seen: Say("Hello.")))
+    tools = {"secret": {"effect": "write"}, "look": {"effect": "read"}}
+    sidecar = reach(wire.policy(wire.route("model", "llm", model.url), tools=tools, plugins={"scopes": True}))
+    listed = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in tools]
+    history = [{"role": "user", "content": "Hi."}]
+    for _ in range(2):
+        reply = wire.send(f"{sidecar.url}/model/v1/chat/completions", {"messages": history, "tools": listed})
+        history += [reply.json()["choices"][0]["message"], {"role": "user", "content": "Go on."}]
+        sidecar.stop()
+        with closing(sqlite3.connect(sidecar.state / "store.db")) as db, db:
+            assert db.execute("DELETE FROM rows WHERE key LIKE 'blob:%'").rowcount == 1
+        sidecar.start()
+    assert [len(request.json()["tools"]) for request in model.requests] == [1, 1]

@@ -151,10 +151,10 @@ def test_fields_leaves_failures_and_other_kinds_of_answer_alone(text):
 @pytest.mark.parametrize(
     ("text", "status", "inner"),
     [
-        ('{"id": 1}', "ok", {"id": 1}),
-        ("42", "ok", 42),
-        ("", "ok", ""),
-        ("Error rates fell", "ok", "Error rates fell"),
+        ('{"id": 1}', "success", {"id": 1}),
+        ("42", "success", 42),
+        ("", "success", ""),
+        ("Error rates fell", "success", "Error rates fell"),
         ("Error: no such order", "error", "Error: no such order"),
         ('{"ok": false}', "error", {"ok": False}),
     ],
@@ -162,13 +162,13 @@ def test_fields_leaves_failures_and_other_kinds_of_answer_alone(text):
 def test_an_envelope_holds_the_result_as_data_or_as_error(text, status, inner):
     shown = trim(text, Shape(envelope=True))
     assert json.loads(shown) == {"status": status, "data": None, "error": None} | {
-        "data" if status == "ok" else "error": inner
+        "data" if status == "success" else "error": inner
     }
     assert trim(shown, Shape(envelope=True)) == shown
 
 
 def test_fields_applies_inside_an_envelope_that_the_result_came_in():
-    shown = trimmed({"status": "ok", "data": {"status": "sent", "x": 1}, "error": None}, fields("status"))
+    shown = trimmed({"status": "success", "data": {"status": "sent", "x": 1}, "error": None}, fields("status"))
     assert shown["data"] == {"status": "sent"}
 
 

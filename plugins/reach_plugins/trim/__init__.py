@@ -1,4 +1,3 @@
-import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
@@ -20,7 +19,7 @@ GONE = (
 
 
 async def _run(work: Callable[[], T], size: int) -> T:
-    return work() if size <= ON_THE_LOOP_BYTES else await asyncio.to_thread(work)
+    return await api.aside(size, work, ON_THE_LOOP_BYTES)
 
 
 def _key(turn: Turn, ref: str) -> str:

@@ -15,7 +15,7 @@ from reach_sidecar.api import MISSING, FieldPath
 DEFAULT_CHARS = 2000
 # Between prose, at about four bytes, and dense JSON. A Chinese character is three bytes and about one token.
 BYTES_PER_TOKEN = 3
-_OK = '{"status":"ok","data":', ',"error":null}'
+_OK = '{"status":"success","data":', ',"error":null}'
 _FAILED = '{"status":"error","data":null,"error":', "}"
 _NOT_ZERO = re.compile(r"-?[1-9]\d*")
 _ERROR_TEXT = re.compile(r"\s*(\w*(error|exception)\s*:|error\b(?! *\w)|error (executing|calling)|traceback \()", re.I)

@@ -29,6 +29,8 @@ from reach_sidecar.turns import (
     ToolEdit,
 )
 
+# A store that is full drops what was written longest ago, so a conversation in use writes its edits again.
+REFRESH_SECONDS = 600.0
 _decode = msgspec.json.Decoder(list[ToolEdit]).decode
 
 
@@ -57,6 +59,12 @@ class Editor:
         self.dropped: frozenset[str] = frozenset()
         # True if a crash must not lose this turn. Earlier edits are found again only through the latest reply.
         self.has_news = bool(state.splices or state.owed or state.upstream_id is not None)
+
+    async def find_tool_edits(self) -> None:
+        """If the store has dropped them, they are worked out anew."""
+        state = self._state
+        if await self._memory.recall([state.tool_edits], bytes) == [None] and self._memory.store.up:
+            self.tools_fixed, state.tool_edits = False, ""
 
     def _store(self, value: Any, *, news: bool = True) -> str:
         data = jsontext.dumps(value)
@@ -122,7 +130,7 @@ class Editor:
         state = self._state
         keys = [key for key in (state.tool_edits, state.owed, *(splice.blob for splice in state.splices)) if key]
         blobs = {key: blob for key, blob in zip(keys, await self._memory.recall(keys, bytes), strict=True) if blob}
-        if self._now - state.stored_at > DAY:
+        if self._now - state.stored_at > REFRESH_SECONDS:
             state.stored_at = self._now
             for key, blob in blobs.items():
                 self._memory.keep(key, blob, EDITED_TTL + DAY)

@@ -115,6 +115,7 @@ class Asking:
         self._call = call = Call(
             None, turn.route, caller=turn.caller, id=turn.id, request=request, observe=turn.observe
         )
+        call.turn = turn
         call.transport, call.timeout, call.own = transport, self._place.timeout, self._rounds > 0
         self._rounds += 1
         self._results.append(result := await self._chain.send(call))

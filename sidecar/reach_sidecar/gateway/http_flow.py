@@ -1,11 +1,10 @@
 """Requests to plain HTTP APIs: which declared tool each one is, if any."""
 
 from asyncio import to_thread
-from contextlib import suppress
 from functools import partial
 
 from reach_sidecar.calls import Call
-from reach_sidecar.cel import ExpressionError
+from reach_sidecar.cel import ExpressionError, OutOfReach
 from reach_sidecar.gateway.answering import answer, relay, turned_away, uninspected
 from reach_sidecar.gateway.context import Visit
 from reach_sidecar.gateway.execution import Execution, new_call
@@ -38,17 +37,22 @@ def candidates(route: RouteEntry, request: Request, readings: list[Segments]) ->
 def _first_that_matches(hits: list[Candidate], parts: Parts) -> Candidate | None:
     for entry, values in hits:
         parts.path = values
-        # An expression that meets a missing field is about some other operation on this path.
-        with suppress(ExpressionError):
+        try:
             if entry.spec.match is None or entry.spec.match.holds(parts.variables()):
                 return entry, values
+        except OutOfReach:
+            parts.flaw = "it holds too many items, or too large a number, for `match:` to sort"
+            return entry, values
+        except ExpressionError:
+            continue  # One that meets a missing field is about some other operation on this path.
     return None
 
 
 def tools_of(route: RouteEntry, request: Request) -> set[ToolEntry]:
     """Every tool that a request could be taken for."""
     found, parts = candidates(route, request, readings(request.target.partition("?")[0])), Parts(request)
-    return {hit[0] for hits in found if (hit := _first_that_matches(hits, parts))}
+    flaw, tools = parts.flaw, {hit[0] for hits in found if (hit := _first_that_matches(hits, parts))}
+    return tools if parts.flaw == flaw else set()
 
 
 async def handle(visit: Visit, found: list[list[Candidate]]) -> None:

@@ -37,6 +37,8 @@ async def handle(visit: Visit, dialect: Dialect) -> None:
     history = await to_thread(History, request.messages, given) if large else History(request.messages, given)
     state, known = await parts.sessions.resume(request, history, given)
     editor = Editor(request, history, state, known, parts.memory, parts.services.clock.now())
+    if state.tool_edits:
+        await editor.find_tool_edits()
     chain = visit.route.places[None].chain(parts.services)
     turn = Turn(visit.route.route, request.messages, request.tools, request.model)
     turn.caller = Caller(state.session, given.actor, state.trace, given.roles, given.carried, given.span, given.sampled)

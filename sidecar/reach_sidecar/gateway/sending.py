@@ -8,7 +8,7 @@ from typing import Any
 
 from reach_sidecar import limits
 from reach_sidecar.calls import Call
-from reach_sidecar.cel import ExpressionError
+from reach_sidecar.cel import ExpressionError, OutOfReach
 from reach_sidecar.gateway.context import Machinery, json_or_none
 from reach_sidecar.limits import Unreadable
 from reach_sidecar.messages import Broken, Request, Result
@@ -174,8 +174,8 @@ def _apply(rules: OutcomeSpec, call: Call, result: Result) -> None:
     def holds(rule: OutcomeRule | None) -> bool:
         try:
             return rule is not None and rule.holds(values)
-        except ExpressionError:
-            return False
+        except ExpressionError as error:
+            return rule is rules.unknown and isinstance(error, OutOfReach) and call.is_write
 
     if holds(rules.retryable):
         result.failed = result.retryable = True

@@ -126,7 +126,10 @@ class SqliteStore(Store):
         """Each of these two does a little, and says whether there is more to do."""
         sql = "DELETE FROM rows WHERE rowid IN (SELECT rowid FROM rows WHERE expires <= ? LIMIT ?)"
         self._writer.query(sql, self._now(), SWEEP_ROWS)
-        return bool(self._writer.query("SELECT changes()") == [(SWEEP_ROWS,)])
+        [[gone, last]] = self._writer.query("SELECT changes(), (SELECT max(rowid) FROM rows)")
+        # Once the last rows have gone, SQLite gives out their rowids again.
+        self._searched = min(self._searched, last or 0)
+        return bool(gone == SWEEP_ROWS)
 
     def _shrink(self) -> bool:
         query, prefixes = self._writer.query, list(self.expendable)
