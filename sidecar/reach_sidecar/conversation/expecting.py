@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from reach_sidecar.events import Caller
 from reach_sidecar.turns import Message
 
@@ -26,4 +28,4 @@ class Expected(list[tuple[str, Caller]]):
             return given
         # If it could be either of two, it is nobody's, but is still bound by what the latest one carries.
         own = found[0] if len(found) == 1 else Caller()
-        return given.filled_from(own).carrying(**dict(found[-1].carried) | dict(given.carried))
+        return replace(given.filled_from(own), carried=found[-1].carried).carrying(**dict(given.carried))
