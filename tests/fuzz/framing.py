@@ -37,11 +37,10 @@ def data_in(events):
 def check(data):
     sizes, stream = [byte % 32 + 1 for byte in data[:4]] or [1], data[4:]
     try:
-        whole = framed(stream, [len(stream) or 1])
+        whole, split = framed(stream, [len(stream) or 1]), framed(stream, sizes)
     except Unreadable:
-        assert stream.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in b"{["
+        assert stream.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in b"{[" or b"\xef\xbb\xbf" in stream[1:]
         return
-    split = framed(stream, sizes)
     assert b"".join(whole) == b"".join(split) == stream
     assert data_in(split) == data_in(whole)
     if stream.isascii():

@@ -177,3 +177,10 @@ def test_a_multipart_body_may_have_as_many_fields_as_a_form():
     assert len(forms.read_multipart(MULTIPART["Content-Type"], parts(forms.MAX_FIELDS))) == forms.MAX_FIELDS
     with pytest.raises(Unreadable, match="fields"):
         forms.read_multipart(MULTIPART["Content-Type"], parts(forms.MAX_FIELDS + 1))
+
+
+def test_a_byte_order_mark_after_the_start_is_refused_since_clients_pass_over_its_line():
+    framer = sse.Framer()
+    assert [sse.data_of(event) for event in framer.feed(b"\xef\xbb\xbfdata: x\n\n")] == [b"x"]
+    with pytest.raises(Unreadable):
+        framer.feed(b"\xef\xbb\xbfdata: y\n\n")

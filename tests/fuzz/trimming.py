@@ -23,7 +23,13 @@ WORDS = [
     "😀",
 ]
 ORDER = {"id": "W1234567", "note": "~", "items": [{"name": "~", "order_id": at} for at in range(8)]}
-RESULTS = [ORDER, [ORDER, [["~"]]], {"status": "success", "data": {"a": "~", "~": 1}, "error": None}, "~", {"error": "~"}]
+RESULTS = [
+    ORDER,
+    [ORDER, [["~"]]],
+    {"status": "success", "data": {"a": "~", "~": 1}, "error": None},
+    "~",
+    {"error": "~"},
+]
 TEXTS = [*map(json.dumps, RESULTS), "Error: ~\n~ 中文。~", "1" * 300, "[" * 150 + '"~"' + "]" * 150]
 SEEDS = [bytes([flags, 20, 30]) + text.encode() for flags in (0, 3, 12, 16) for text in TEXTS]
 

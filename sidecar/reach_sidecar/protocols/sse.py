@@ -18,7 +18,7 @@ _BOM = b"\xef\xbb\xbf"
 class Framer:
     def __init__(self) -> None:
         self._buffer = bytearray()
-        self._started = False
+        self._started = self._past_first = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The events that are now whole. Comment lines between events come out at once, to keep clients waiting."""
@@ -28,17 +28,17 @@ class Framer:
             if first in b"{[":
                 raise Unreadable("it is labelled as an event stream, but holds JSON")
         if not buffer and chunk.find(b"\n\n") == len(chunk) - 2 > 0 and b"\r" not in chunk:
-            return [chunk]
+            return [self._checked(chunk)]
         searched = max(0, len(buffer) - 3)
         buffer += chunk
         events, start = [], 0
         for end in _END.finditer(buffer, searched):
-            events.append(bytes(buffer[start : end.end()]))
+            events.append(self._checked(bytes(buffer[start : end.end()])))
             start = end.end()
             if len(events) > MAX_EVENTS:
                 raise limits.TooMany(MAX_EVENTS, "events at once")
         if b"\n" in chunk and (comments := _COMMENTS.fullmatch(buffer, start)):
-            events.append(comments[0])
+            events.append(self._checked(comments[0]))
             start = len(buffer)
         del buffer[:start]
         if len(buffer) > limits.BODY_BYTES:
@@ -48,7 +48,14 @@ class Framer:
     def rest(self) -> bytes:
         """What the stream ended on without a blank line. Some clients take it for an event."""
         rest, self._buffer = bytes(self._buffer), bytearray()
-        return rest
+        return self._checked(rest)
+
+    def _checked(self, event: bytes) -> bytes:
+        if self._past_first and event[:3] == _BOM:
+            # We would read an event that clients pass over.
+            raise Unreadable("it has a byte order mark after its start")
+        self._past_first = True
+        return event
 
 
 def data_of(event: bytes) -> bytes | None:
