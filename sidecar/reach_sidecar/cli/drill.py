@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 import time
 from typing import Any
@@ -41,6 +42,9 @@ def drill(as_json: bool, admin: object, state: object, **plan: Any) -> None:
     It strikes a running sidecar's real traffic. With slow, writes are still made, and only their answers are late.
     Exits 1 if a write reached the service twice.
     """
+    # Also in a script's background job, which begins with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     report = ask("/api/drills", plan)
     path = f"/api/drills/{report['id']}"
     try:
