@@ -15,7 +15,7 @@ from reach_sidecar.limits import Unreadable
 from reach_sidecar.lru import Lru
 from reach_sidecar.messages import KEY_HEADER, SAFE_METHODS, USED_HEADER, Broken, Headers, Request, Result, Stream
 from reach_sidecar.refusals import Refusal
-from reach_sidecar.secrets import Secret, SecretError
+from reach_sidecar.secrets import Secret, SecretError, placeholder
 from reach_sidecar.services import AdminError, Services
 from reach_sidecar.settings import Duration, Parsed, Rate, Section, Settings
 from reach_sidecar.store import Rows, Store, StoreError
@@ -107,6 +107,7 @@ __all__ = [
     "jsontext",
     "limits",
     "new_id",
+    "placeholder",
     "read_numbers",
     "webhooks",
     "write_numbers",

@@ -1,5 +1,6 @@
 """Policy text that draws on `${file:...}` and `${env:...}`, and the blanking of what it drew."""
 
+import hmac
 import logging
 import os
 import re
@@ -72,6 +73,12 @@ class BlankingFormatter(logging.Formatter):
         for secret in tuple(self._seen):
             text = text.replace(secret, BLANK)
         return text
+
+
+def placeholder(text: str, key: bytes) -> str:
+    """What stands for a redacted value. It depends on the value alone, and digits stay digits."""
+    digest = hmac.digest(key, b"record:" + text.encode(errors="surrogatepass"), "sha256")
+    return f"990099{int.from_bytes(digest) % 10**9:09}" if text.isdecimal() else f"redacted-{digest[:6].hex()}"
 
 
 def variables_in(text: str) -> set[str]:

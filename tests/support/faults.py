@@ -37,7 +37,7 @@ SCHEMA = {"type": "object", "required": ["ref"], "properties": {"ref": {"type": 
 @contextmanager
 def locked(sidecar):
     """Hold the write lock of a sidecar's SQLite file, as a backup or a stuck process would."""
-    with closing(sqlite3.connect(sidecar.state / "store.db", wire.PATIENCE, isolation_level=None)) as db:
+    with closing(sqlite3.connect(sidecar.state / "store.db", timeout=wire.PATIENCE, isolation_level=None)) as db:
         db.execute("BEGIN IMMEDIATE")
         yield
 

@@ -1,6 +1,5 @@
 """Puts a keyed placeholder in the place of each secret and each piece of personal data."""
 
-import hmac
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +10,7 @@ from reach_plugins.record import shapes
 from reach_plugins.record.labels import Span, labelled
 from reach_plugins.record.names import LONG, Names
 from reach_plugins.record.settings import Recording
-from reach_sidecar.api import Lru, Unreadable, jsontext
+from reach_sidecar.api import Lru, Unreadable, jsontext, placeholder
 
 # Anything shorter turns up in ordinary text.
 MIN_LENGTH = 6
@@ -46,10 +45,7 @@ class Redactor:
 
     def placeholder(self, text: str) -> str:
         """It depends on the value alone, so a call's argument still agrees with the request that carries it."""
-        digest = hmac.digest(self._key, b"record:" + text.encode(errors="surrogatepass"), "sha256")
-        if text.isdecimal():
-            return f"990099{int.from_bytes(digest) % 10**9:09}"
-        return f"redacted-{digest[:6].hex()}" + ("@redacted.invalid" if shapes.EMAIL.fullmatch(text) else "")
+        return placeholder(text, self._key) + ("@redacted.invalid" if shapes.EMAIL.fullmatch(text) else "")
 
     def value(self, value: Any, field: str = "", hidden: bool = False) -> Any:
         """A copy with the same structure and types."""

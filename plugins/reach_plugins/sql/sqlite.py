@@ -62,7 +62,7 @@ class Sqlite:
 
     def _run(self, text: str, values: Mapping[str, Any], limits: Limits) -> bytes:
         uri = f"{self._uri}?mode={'rw' if self._write else 'ro'}"
-        self._db = db = sqlite3.connect(uri, LOCK_SECONDS, isolation_level=None, uri=True)
+        self._db = db = sqlite3.connect(uri, timeout=LOCK_SECONDS, isolation_level=None, uri=True)
         db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, stated.BODY_BYTES)
         db.set_authorizer(_authorise)
         db.set_progress_handler(self._is_over, STEPS)

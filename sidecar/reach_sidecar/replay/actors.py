@@ -4,7 +4,6 @@ Only the key can tell which name a placeholder stands for, so a recording by its
 """
 
 import hashlib
-import hmac
 import re
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from reach_sidecar.policy import source
 from reach_sidecar.policy.load import read_file
 from reach_sidecar.recordings import PLACEHOLDER
 from reach_sidecar.replay.cases import Suite
+from reach_sidecar.secrets import placeholder
 
 _REDACTED = re.compile(rf"({PLACEHOLDER.pattern})(?:@redacted\.invalid)?")
 # Where a name may stand in a longer text: in a condition's quotes, or after a prefix such as `user:`.
@@ -29,15 +29,9 @@ def restore(suite: Suite, policy: Path, hash_key: str) -> int:
     jsontext.map_leaves(root and root.plain(), lambda leaf: texts.add(jsontext.as_text(leaf)))
     texts |= {inner for text in texts for pattern in _INNER for inner in pattern.findall(text)}
     key = hashlib.sha256(hash_key.encode()).digest()
-    names = {_placeholder(text, key): text for text in texts if text.isprintable()}
+    names = {placeholder(text, key): text for text in texts if text.isprintable()}
     restored = 0
     for case in suite.cases:
         actor = case.actor and _REDACTED.sub(lambda found: names.get(found[1], found[0]), case.actor)
         case.actor, restored = actor, restored + (actor != case.actor)
     return restored
-
-
-def _placeholder(text: str, key: bytes) -> str:
-    """As the `record` plugin makes it."""
-    digest = hmac.digest(key, b"record:" + text.encode(), "sha256")
-    return f"990099{int.from_bytes(digest) % 10**9:09}" if text.isdecimal() else f"redacted-{digest[:6].hex()}"

@@ -30,7 +30,7 @@ class _Connection:
     """A connection and the one thread that uses it."""
 
     def __init__(self, path: Path) -> None:
-        self.db = sqlite3.connect(path, TIMEOUT_SECONDS - 1, isolation_level=None, check_same_thread=False)
+        self.db = sqlite3.connect(path, timeout=TIMEOUT_SECONDS - 1, isolation_level=None, check_same_thread=False)
         self._worker = Worker("store")
         self.run = self._worker.run
 
