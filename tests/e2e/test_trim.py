@@ -149,7 +149,12 @@ def send(sidecar, route, body):
 
 def test_an_error_code_of_zero_is_not_shown_as_a_failure(reach, model):
     sidecar = reach(wire.policy(wire.route("m", "llm", model.url, plugins={"trim": {"envelope": True}})))
-    statuses = {'{"error":0}': "success", '{"errors":0}': "success", '{"error":0.05}': "success", '{"error":-1}': "error"}
+    statuses = {
+        '{"error":0}': "success",
+        '{"errors":0}': "success",
+        '{"error":0.05}': "success",
+        '{"error":-1}': "error",
+    }
     model.play([*[GET] * len(statuses), DONE])
     agent = wire.Agent("chat", f"{sidecar.url}/m", False)
     agent.ask()
